@@ -1,0 +1,124 @@
+"""The one thread pool. Loops are serial `nogil` functions; all CPU parallelism comes from here."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import TypeVar
+
+import joblib
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_limit: ContextVar[int | None] = ContextVar("thread_limit", default=None)
+
+
+@cache
+def core_count() -> int:
+    """Cores that this process may use, given its affinity and its container's quota."""
+    return int(joblib.cpu_count())
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(core_count(), thread_name_prefix="gpuanom")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def thread_count() -> int:
+    """Threads that the current call may use."""
+    return _limit.get() or core_count()
+
+
+@contextmanager
+def thread_limit(n_jobs: int | None) -> Iterator[None]:
+    """Lower `thread_count` inside the block. Negative values count back from all cores, as in joblib."""
+    if n_jobs is None:
+        n_jobs = -1
+    wanted = n_jobs if n_jobs > 0 else core_count() + 1 + n_jobs
+    token = _limit.set(max(1, min(wanted, thread_count())))
+    try:
+        yield
+    finally:
+        _limit.reset(token)
+
+
+def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`[function(item) for item in items]` on `thread_count()` threads.
+
+    The caller works too and never waits for a queued helper, so nested calls cannot deadlock.
+    """
+    todo = list(items)
+    threads = min(thread_count(), len(todo))
+    if threads <= 1:
+        return [function(item) for item in todo]
+    share = thread_count() // threads
+    queue = enumerate(todo)
+    results: dict[int, R] = {}
+    failed = threading.Event()
+
+    def drain() -> None:
+        with thread_limit(share):
+            try:
+                for index, item in queue:
+                    if failed.is_set():
+                        return
+                    results[index] = function(item)
+            except BaseException:
+                failed.set()
+                raise
+
+    helpers = [_pool().submit(drain) for _ in range(threads - 1)]
+    try:
+        drain()
+    finally:
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in errors:
+        if error is not None:
+            raise error
+    return [results[index] for index in range(len(todo))]
+
+
+def parallel_ranges(function: Callable[[int, int], R], count: int, step: int) -> list[R]:
+    """Call `function(start, stop)` over `range(count)` in pieces of `step`."""
+    return parallel_map(lambda start: function(start, min(start + step, count)), range(0, count, step))
+
+
+def pipelined(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """Lazy, ordered `map` that keeps at most `threads` items in flight, on threads of its own."""
+    if threads <= 1:
+        yield from map(function, items)
+        return
+
+    def alone(item: T) -> R:
+        with thread_limit(1):
+            return function(item)
+
+    with ThreadPoolExecutor(threads) as pool:
+        flying: deque[Future[R]] = deque()
+        try:
+            for item in items:
+                flying.append(pool.submit(alone, item))
+                if len(flying) > threads:
+                    yield flying.popleft().result()
+            while flying:
+                yield flying.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def prefetched(items: Iterable[T]) -> Iterator[T]:
+    """Produce the next item on another thread while the caller uses this one."""
+    source = iter(items)
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, source, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, source, None)
+            yield item

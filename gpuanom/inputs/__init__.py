@@ -1,0 +1,80 @@
+"""Containers in and out."""
+
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+from sklearn.utils import check_array
+
+from gpuanom.device import on_gpu
+from gpuanom.errors import InputError
+from gpuanom.inputs.frames import frame_rows
+from gpuanom.inputs.rows import MatrixRows, Rows, SparseRows
+
+__all__ = ["MatrixRows", "Rows", "as_rows", "is_dask"]
+
+
+def is_dask(X: Any) -> bool:
+    return hasattr(X, "__dask_graph__")
+
+
+def as_rows(X: Any) -> Rows:
+    """`X` as `Rows`, without copying or scanning its values where that can be avoided."""
+    if isinstance(X, Rows):
+        return X
+    if type(X) is np.ndarray and X.dtype.kind in "fiub" and X.ndim == 2 and X.shape[1]:
+        return MatrixRows(X)
+    if is_dask(X):
+        from gpuanom.cluster.collections import DaskRows
+
+        return DaskRows(X)
+    if type(X).__module__.partition(".")[0] == "torch":
+        return _tensor_rows(X)
+    frame = _as_frame(X)
+    if frame is not None:
+        if not frame.columns:
+            raise InputError("X has no columns.")
+        return frame_rows(frame)
+    if on_gpu(X):
+        return MatrixRows(_device_matrix(X))
+    if isinstance(X, np.ma.MaskedArray):
+        X = X.astype("f8").filled(np.nan)
+    X = check_array(X, accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=0, input_name="X")
+    if X.dtype.kind not in "fiub":
+        raise InputError(f"X holds {X.dtype}, not numbers.")
+    return SparseRows(X) if scipy.sparse.issparse(X) else MatrixRows(X)
+
+
+def _as_frame(X: Any) -> nw.DataFrame | None:
+    if isinstance(X, pa.RecordBatch):
+        X = pa.Table.from_batches([X])
+    frame = nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise InputError("X is a lazy frame. Collect it first, or score its Parquet files with gpuanom.score.")
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def _device_matrix(X: Any) -> Any:
+    import cupy
+
+    matrix = cupy.asarray(X)
+    if matrix.ndim != 2 or not matrix.shape[1] or matrix.dtype.kind not in "fiub":
+        raise InputError(f"X must be a matrix of real numbers, not {matrix.dtype} of shape {matrix.shape}.")
+    return matrix
+
+
+def _tensor_rows(tensor: Any) -> Rows:
+    import torch
+
+    tensor = tensor.detach()
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.float()
+    if not tensor.is_cuda:
+        rows = as_rows(tensor.numpy())
+        return MatrixRows(tensor.numpy().reshape(rows.shape), lambda result, name: torch.from_numpy(result))
+    import cupy
+
+    # DLPack orders our work after whatever PyTorch's stream is still writing.
+    return MatrixRows(_device_matrix(cupy.from_dlpack(tensor)), lambda result, name: torch.from_dlpack(result))

@@ -1,0 +1,142 @@
+"""Arrow columns of any numeric type into one Fortran-ordered matrix, in one pass and without the GIL."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numba import carray, njit, types
+from numba.extending import intrinsic
+
+from gpuanom.inputs.rows import working_dtype
+
+_PLAIN = ["f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
+_CODES = {pa.from_numpy_dtype(np.dtype(name)).id: code for code, name in enumerate(_PLAIN)}
+_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def stored_type(kind: pa.DataType) -> pa.DataType:
+    """The type of the values, seen through dictionary encoding."""
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def is_number(kind: pa.DataType) -> bool:
+    """Whether a column is a quantity: an integer, float, decimal, duration or boolean, or all null."""
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_duration, pa.types.is_boolean
+    return kind == pa.null() or any(test(stored_type(kind)) for test in tests)
+
+
+def is_moment(kind: pa.DataType) -> bool:
+    """Whether a column is a timestamp, date or time of day, which can be read as seconds."""
+    return any(test(stored_type(kind)) for test in (pa.types.is_timestamp, pa.types.is_date, pa.types.is_time))
+
+
+def matrix_dtype(kinds: Sequence[pa.DataType]) -> np.dtype:
+    """The narrowest float type that holds columns of these types."""
+    return working_dtype(*(np.dtype(_PLAIN[_CODES.get(kind.id, 1)]) for kind in kinds))
+
+
+def plain_numbers(column: pa.Array) -> pa.Array:
+    """`column` as plain integers or floats. Times become seconds, whatever unit they were written in."""
+    kind = column.type
+    if kind.id in _CODES:
+        return column
+    if pa.types.is_dictionary(kind):
+        return plain_numbers(column.dictionary).take(column.indices)
+    if pa.types.is_decimal(kind):
+        return _decimal_as_float(column)
+    if pa.types.is_date(kind):
+        return plain_numbers(column.cast(pa.timestamp("s")))
+    if pa.types.is_temporal(kind):
+        ticks = column.view(pa.int64() if kind.bit_width == 64 else pa.int32())
+        whole, part = np.divmod(ticks.fill_null(0).to_numpy().astype("i8"), int(_TICKS_A_SECOND[kind.unit]))
+        return _with_nulls_of(column, whole + part / _TICKS_A_SECOND[kind.unit])
+    return column.cast(pa.float32())
+
+
+def _with_nulls_of(column: pa.Array, values: np.ndarray) -> pa.Array:
+    return pa.array(values, mask=column.is_null().to_numpy(zero_copy_only=False) if column.null_count else None)
+
+
+def _decimal_as_float(column: pa.Array) -> pa.Array:
+    """The nearest double to each value. Arrow's own cast can be one unit off, so 0.35 would not equal 0.35."""
+    kind = column.type
+    if kind.bit_width == 128 and 0 <= kind.scale <= 22:
+        words = np.frombuffer(column.buffers()[1], "i8")[2 * column.offset :][: 2 * len(column)]
+        low, high = words[::2], words[1::2]
+        if ((high == low >> 63) & (-(2**53) < low) & (low < 2**53)).all():
+            return _with_nulls_of(column, low / 10.0**kind.scale)
+    return column.cast(pa.string()).cast(pa.float64())
+
+
+def fill_matrix(columns: Sequence[pa.Array], out: np.ndarray, start: int = 0, missing: Any = None) -> None:
+    """Copy `columns` into the rows of `out` from `start` on, with NaN for null. Adds NaNs a row to `missing`."""
+    plain = [plain_numbers(column) for column in columns]  # keeps converted buffers alive during the copy
+    layout = []
+    for column in plain:
+        validity, values = column.buffers()
+        layout += [_CODES[column.type.id], values.address if values else 0, column.offset]
+        layout.append(validity.address if column.null_count else 0)
+    counts = np.empty(0, np.int32) if missing is None else missing
+    _fill(np.array(layout, np.int64).reshape(-1, 4), len(plain[0]), out.T, start, counts)
+
+
+@intrinsic
+def _pointer(context: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(address), build
+
+
+@njit(inline="always")
+def _copy(address: int, offset: int, dtype: Any, out: np.ndarray) -> None:
+    values = carray(_pointer(address), offset + len(out), dtype)[offset:]
+    for row in range(len(out)):
+        out[row] = values[row]
+
+
+@njit(nogil=True, cache=True)
+def _fill(layout: np.ndarray, count: int, by_column: np.ndarray, start: int, missing: np.ndarray) -> None:
+    for index in range(len(layout)):
+        code, address, offset, validity = layout[index]
+        out = by_column[index, start : start + count]
+        if code == 0:
+            _copy(address, offset, np.float32, out)
+        elif code == 1:
+            _copy(address, offset, np.float64, out)
+        elif code == 2:
+            _copy(address, offset, np.int8, out)
+        elif code == 3:
+            _copy(address, offset, np.int16, out)
+        elif code == 4:
+            _copy(address, offset, np.int32, out)
+        elif code == 5:
+            _copy(address, offset, np.int64, out)
+        elif code == 6:
+            _copy(address, offset, np.uint8, out)
+        elif code == 7:
+            _copy(address, offset, np.uint16, out)
+        elif code == 8:
+            _copy(address, offset, np.uint32, out)
+        else:
+            _copy(address, offset, np.uint64, out)
+        if validity:
+            _blank_nulls(carray(_pointer(validity), (offset + count + 7) // 8, np.uint8), offset, out)
+        if len(missing):
+            counts = missing[start : start + count]
+            for row in range(count):
+                counts[row] += out[row] != out[row]
+
+
+@njit(nogil=True, cache=True)
+def _blank_nulls(validity: np.ndarray, offset: int, out: np.ndarray) -> None:
+    for byte in range(offset // 8, len(validity)):
+        nulls = np.int64(validity[byte]) ^ 255
+        while nulls:
+            lowest = nulls & -nulls
+            bit = (lowest & 0xF0 != 0) * 4 + (lowest & 0xCC != 0) * 2 + (lowest & 0xAA != 0)
+            row = 8 * byte + bit - offset
+            if 0 <= row < len(out):
+                out[row] = np.nan
+            nulls ^= lowest

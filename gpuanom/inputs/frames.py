@@ -1,0 +1,97 @@
+"""Data frames: pandas, Polars and Arrow on the host, cuDF on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pyarrow as pa
+
+from gpuanom.device import CPU, Device
+from gpuanom.errors import InputError
+from gpuanom.inputs.arrow import fill_matrix, is_moment, is_number, matrix_dtype
+from gpuanom.inputs.rows import MatrixRows, Rows
+from gpuanom.typing import Array
+
+
+def feature_names(labels: Sequence[Any]) -> list[str] | None:
+    """Column labels as names. As in scikit-learn, labels that are not all text are mere positions."""
+    return list(labels) if all(isinstance(label, str) for label in labels) else None
+
+
+def _not_numeric(name: Any, kind: Any) -> InputError:
+    return InputError(f"Column {name!r} holds {kind}, not numbers. Leave it out or encode it.")
+
+
+def _arrow_column(series: nw.Series, allow_moments: bool) -> Any:
+    native = series.to_native()
+    if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind in "fiu":
+        return pa.array(native.to_numpy())  # shares memory, where to_arrow() would search for NaN
+    try:
+        column = series.to_arrow()
+    except (pa.ArrowException, TypeError) as error:
+        raise _not_numeric(series.name, "mixed or unsupported values") from error
+    if not (is_number(column.type) or (allow_moments and is_moment(column.type))):
+        raise _not_numeric(series.name, column.type)
+    return column
+
+
+def like_frame(frame: nw.DataFrame, result: Array, name: str) -> Any:
+    """A series, or for a matrix a frame, of the same library as `frame` and with its index."""
+    backend = frame.implementation
+    if backend.is_pandas_like():
+        library, index = nw.get_native_namespace(frame), frame.to_native().index
+        if result.ndim == 1:
+            return library.Series(result, index=index, name=name, copy=False)
+        return library.DataFrame(result, index=index, columns=frame.columns, copy=False)
+    if result.ndim == 1:
+        return nw.new_series(name, result, backend=backend).to_native()
+    return nw.from_numpy(result, schema=frame.columns, backend=backend).to_native()
+
+
+class FrameRows(Rows):
+    """A host frame, read column by column through Arrow."""
+
+    def __init__(self, frame: nw.DataFrame, allow_moments: bool = False) -> None:
+        self._frame = frame
+        columns = [_arrow_column(series, allow_moments) for series in frame.iter_columns()]
+        self._table = pa.table(columns, names=[str(index) for index in range(len(columns))])
+        self.shape, self.names = frame.shape, feature_names(frame.columns)
+        self.dtype = matrix_dtype(self._table.schema.types)
+
+    def read(self, start: int, stop: int, device: Device) -> Array:
+        return device.put(self._matrix(self._table.slice(start, stop - start), device))
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        # Chunk by chunk, because Table.take first joins all chunks, at a cost that grows with the table.
+        batches = self._table.to_batches()
+        starts = np.cumsum([0] + [len(batch) for batch in batches])
+        order = np.argsort(positions, kind="stable") if len(batches) > 1 else np.arange(len(positions))
+        pieces = np.split(positions[order], np.searchsorted(positions[order], starts[1:-1]))
+        taken = [batch.take(piece - start) for batch, piece, start in zip(batches, pieces, starts, strict=False)]
+        out = np.empty((len(positions), self.shape[1]), self.dtype)
+        out[order] = self._matrix(pa.Table.from_batches(taken, self._table.schema), CPU)
+        return out
+
+    def wrap(self, result: Array, name: str) -> Any:
+        return like_frame(self._frame, result, name)
+
+    def _matrix(self, table: pa.Table, device: Device) -> np.ndarray:
+        out, start = device.staging(table.shape, self.dtype, "F"), 0
+        for batch in table.to_batches():
+            fill_matrix(batch.columns, out, start)
+            start += len(batch)
+        return out
+
+
+def frame_rows(frame: nw.DataFrame, allow_moments: bool = False) -> Rows:
+    if not frame.implementation.is_cudf():
+        return FrameRows(frame, allow_moments)
+    for name, kind in frame.schema.items():
+        if not (kind.is_numeric() or kind == nw.Boolean):
+            raise _not_numeric(name, kind)
+    dtype = "f4" if all(kind == nw.Float32 for kind in frame.schema.values()) else "f8"
+    matrix = frame.to_native().astype(dtype).to_cupy(na_value=np.nan)
+    rows = MatrixRows(matrix, lambda result, name: like_frame(frame, result, name))
+    rows.names = feature_names(frame.columns)
+    return rows

@@ -1,0 +1,78 @@
+"""One view of every kind of input: rows that can be read a range at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpuanom.device import CPU, Device, Gpu, on_gpu, to_host
+from gpuanom.typing import Array
+
+
+def working_dtype(*dtypes: np.dtype) -> np.dtype:
+    """float32 if it holds all of these types exactly, else float64."""
+    return np.dtype("f4" if all(np.can_cast(dtype, "f4") for dtype in dtypes) else "f8")
+
+
+class Rows(ABC):
+    """A table of numbers. Whatever it holds, it hands out float32 or float64, with NaN for missing."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    names: list[str] | None = None
+    on_gpu = False
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @abstractmethod
+    def read(self, start: int, stop: int, device: Device) -> Array:
+        """These rows on `device`, as a C- or Fortran-contiguous matrix that must not be written to."""
+
+    @abstractmethod
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """The rows at `positions`, on the host."""
+
+    def wrap(self, result: Array, name: str) -> Any:
+        """A result with one entry a row, as the kind of container that came in."""
+        return result
+
+
+class MatrixRows(Rows):
+    """A NumPy or CuPy matrix of any numeric type and any strides."""
+
+    def __init__(self, matrix: Array, wrap: Callable[[Array, str], Any] | None = None) -> None:
+        self._matrix, self._wrap = matrix, wrap
+        self.shape, self.dtype, self.on_gpu = matrix.shape, working_dtype(matrix.dtype), on_gpu(matrix)
+
+    def read(self, start: int, stop: int, device: Device) -> Array:
+        part = self._matrix[start:stop]
+        order: Any = "F" if abs(part.strides[0]) < abs(part.strides[1]) else "C"
+        if self.on_gpu or not isinstance(device, Gpu):
+            return device.put(part.astype(self.dtype, order=order, copy=False))
+        staged = device.staging(part.shape, self.dtype, order)
+        np.copyto(staged, part)
+        return device.put(staged)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        # take() is the quicker, but would first copy all of a matrix that is not C-contiguous.
+        if self._matrix.flags.c_contiguous and not self.on_gpu:
+            return self._matrix.take(positions, axis=0).astype(self.dtype, copy=False)
+        return to_host(self._matrix[positions]).astype(self.dtype, order="C", copy=False)
+
+    def wrap(self, result: Array, name: str) -> Any:
+        return self._wrap(result, name) if self._wrap else result
+
+
+class SparseRows(Rows):
+    """A CSR matrix, made dense a batch at a time."""
+
+    def __init__(self, matrix: Any) -> None:
+        self._matrix, self.shape, self.dtype = matrix, matrix.shape, working_dtype(matrix.dtype)
+
+    def read(self, start: int, stop: int, device: Device) -> Array:
+        return device.put(self._matrix[start:stop].astype(self.dtype).toarray())
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        return CPU.put(self._matrix[positions].astype(self.dtype).toarray())

@@ -1,0 +1,146 @@
+// Enough of CUDA to run a kernel's own source on the CPU. Each thread of a block is a fibre, and a
+// barrier yields until every live thread of the block (or warp) has reached it.
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __align__(n) __attribute__((aligned(n)))
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(8) int2 { int x, y; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) double2 { double x, y; };
+static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulated {
+constexpr unsigned STACK_BYTES = 1 << 17, SHARED_BYTES = 1 << 18;
+enum Status { OK, SHARED_OVERRUN, DEADLOCK };
+struct Barrier { unsigned live, waiting, round; };
+
+static Barrier block, warps[32];
+static ucontext_t scheduler, fibres[1024];
+static Barrier* waits_at[1024];
+static unsigned waits_for[1024];
+static bool done[1024];
+static unsigned long long lanes[2][1024];
+alignas(16) static unsigned char shared[SHARED_BYTES];
+static void (*body)();
+
+static void release_if_full(Barrier& barrier) {
+  if (barrier.waiting && barrier.waiting == barrier.live) barrier.waiting = 0, barrier.round++;
+}
+
+static void wait(Barrier& barrier) {
+  waits_at[threadIdx.x] = &barrier, waits_for[threadIdx.x] = barrier.round;
+  barrier.waiting++;
+  release_if_full(barrier);
+  if (barrier.round == waits_for[threadIdx.x]) swapcontext(&fibres[threadIdx.x], &scheduler);
+}
+
+static void thread() {
+  body();
+  done[threadIdx.x] = true;
+  block.live--, warps[threadIdx.x / 32].live--;
+  release_if_full(block), release_if_full(warps[threadIdx.x / 32]);
+}
+
+static Status run_block(unsigned threads, unsigned shared_bytes, char* stacks) {
+  memset(shared, 0xFF, shared_bytes + 4096);  // NaN to a read of what was never written
+  block = {threads, 0, 0};
+  for (unsigned t = 0; t < threads; t++) {
+    warps[t / 32] = {t % 32 + 1, 0, 0}, done[t] = false, waits_at[t] = nullptr;
+    getcontext(&fibres[t]);
+    fibres[t].uc_stack.ss_sp = stacks + t * STACK_BYTES, fibres[t].uc_stack.ss_size = STACK_BYTES;
+    fibres[t].uc_link = &scheduler;
+    makecontext(&fibres[t], thread, 0);
+  }
+  while (block.live) {
+    bool moved = false;
+    for (unsigned t = 0; t < threads; t++)
+      if (!done[t] && (!waits_at[t] || waits_at[t]->round != waits_for[t]))
+        threadIdx.x = t, moved = true, swapcontext(&scheduler, &fibres[t]);
+    if (!moved) return DEADLOCK;
+  }
+  for (unsigned i = shared_bytes; i < shared_bytes + 4096; i++)
+    if (shared[i] != 0xFF) return SHARED_OVERRUN;
+  return OK;
+}
+
+static Status launch(unsigned blocks, unsigned threads, unsigned shared_bytes, void (*kernel)()) {
+  static char* stacks = (char*)malloc(1024 * STACK_BYTES);
+  body = kernel, gridDim.x = blocks, blockDim.x = threads;
+  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
+    if (Status status = run_block(threads, shared_bytes, stacks)) return status;
+  return OK;
+}
+
+template <int... I> struct Indices {};
+template <class... Parameters, int... I>
+void call(void (*kernel)(Parameters...), void** arguments, Indices<I...>) { kernel(*(Parameters*)arguments[I]...); }
+template <class... Parameters>
+void call(void (*kernel)(Parameters...), void** arguments) {
+  call(kernel, arguments, Indices<__integer_pack(int(sizeof...(Parameters)))...>());
+}
+
+template <class To, class From> To bits(From from) {
+  To to{};
+  memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+  return to;
+}
+
+// Every lane's value. Two buffers take turns, so one barrier an exchange is enough.
+template <class Value> const unsigned long long* exchange(Value value) {
+  Barrier& warp = warps[threadIdx.x / 32];
+  unsigned long long* mine = lanes[warp.round & 1] + threadIdx.x / 32 * 32;
+  mine[threadIdx.x % 32] = bits<unsigned long long>(value);
+  wait(warp);
+  return mine;
+}
+}  // namespace emulated
+
+static void __syncthreads() { emulated::wait(emulated::block); }
+static void __syncwarp(unsigned = ~0u) { emulated::wait(emulated::warps[threadIdx.x / 32]); }
+static void __threadfence() {}
+static unsigned __ballot_sync(unsigned, bool vote) {
+  const unsigned long long* votes = emulated::exchange(vote);
+  unsigned mask = 0;
+  for (int lane = 0; lane < 32; lane++) mask |= unsigned(votes[lane]) << lane;
+  return mask;
+}
+static bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
+static bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
+template <class Value> Value __shfl_sync(unsigned, Value value, int lane) {
+  return emulated::bits<Value>(emulated::exchange(value)[lane & 31]);
+}
+template <class Value> Value __shfl_xor_sync(unsigned mask, Value value, int flip) {
+  return __shfl_sync(mask, value, threadIdx.x ^ flip);
+}
+
+template <class Value> Value min(Value a, Value b) { return b < a ? b : a; }
+template <class Value> Value max(Value a, Value b) { return a < b ? b : a; }
+template <class Value> Value atomicAdd(Value* at, Value value) { Value old = *at; *at += value; return old; }
+template <class Value> Value atomicMin(Value* at, Value value) { Value old = *at; *at = min(old, value); return old; }
+template <class Value> Value atomicMax(Value* at, Value value) { Value old = *at; *at = max(old, value); return old; }
+template <class Value> Value __ldg(const Value* at) { return *at; }
+
+static float __uint_as_float(unsigned value) { return emulated::bits<float>(value); }
+static float __int_as_float(int value) { return emulated::bits<float>(value); }
+static unsigned __float_as_uint(float value) { return emulated::bits<unsigned>(value); }
+static int __float_as_int(float value) { return emulated::bits<int>(value); }
+static double __longlong_as_double(long long value) { return emulated::bits<double>(value); }
+static long long __double_as_longlong(double value) { return emulated::bits<long long>(value); }
+static double __dmul_rn(double a, double b) { return a * b; }
+static double __dadd_rn(double a, double b) { return a + b; }
+static int __clz(int value) { return value ? __builtin_clz(value) : 32; }
+static int __ffs(int value) { return __builtin_ffs(value); }
+static int __popc(unsigned value) { return __builtin_popcount(value); }
