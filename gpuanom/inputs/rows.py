@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuanom.device import CPU, Device, Gpu, on_gpu, to_host
+from gpuanom.device import Device, Gpu, on_gpu, to_host
 from gpuanom.typing import Array
+
+RangeFunction = Callable[[Any, int, int, Device], tuple[Array, ...]]
 
 
 def working_dtype(*dtypes: np.dtype) -> np.dtype:
@@ -37,6 +39,10 @@ class Rows(ABC):
     def wrap(self, result: Array, name: str) -> Any:
         """A result with one entry a row, as the kind of container that came in."""
         return result
+
+    def spread(self, function: RangeFunction, payload: Any, count: int, device: Device) -> tuple[Array, ...]:
+        """The arrays of `function(payload, 0, count, device)`. Rows on a cluster share the range among its workers."""
+        return function(payload, 0, count, device)
 
 
 class MatrixRows(Rows):
@@ -75,4 +81,4 @@ class SparseRows(Rows):
         return device.put(self._matrix[start:stop].astype(self.dtype).toarray())
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        return CPU.put(self._matrix[positions].astype(self.dtype).toarray())
+        return self._matrix[positions].astype(self.dtype).toarray()
