@@ -1,0 +1,122 @@
+"""Growing many trees: their memory, and where they grow."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numba.extending import register_jitable
+from scipy.special import ndtri
+
+from gpuanom.device import CPU, Device, to_host
+from gpuanom.device.threads import parallel_ranges, thread_count
+from gpuanom.forest.grow_tree import Beds, Rules, grow_tree
+from gpuanom.forest.trees import Trees, concatenate
+
+_NORMALS = ndtri((np.arange(4096) + 0.5) / 4096).astype(np.float32).astype(np.float64)
+_SCRATCH_BYTES = 1 << 30
+# Less work than this, in rows times terms, is not worth handing to another thread.
+_WORK_A_THREAD = 6000
+
+logger = logging.getLogger("gpuanom")
+
+
+def tag_mask(n_columns: int) -> int:
+    """The low bits in which a cut can name its column, so that a GPU reads both in one word."""
+    return (1 << (n_columns - 1).bit_length()) - 1 if n_columns <= 256 else 0
+
+
+def grow(
+    sample: np.ndarray,
+    members: np.ndarray,
+    pools: np.ndarray,
+    keys: np.ndarray,
+    max_depth: int,
+    terms: int,
+    units: np.ndarray,
+    device: Device,
+) -> Trees:
+    """A tree for each key, on its `members` of `sample` and its pool of columns. No terms means axis-parallel."""
+    on_gpu = None if device.xp is np else _gpu_grower()
+    device = device if on_gpu else CPU
+    size, n_columns = members.shape[1], sample.shape[1]
+    rules = Rules(*map(device.put, (sample, _NORMALS, units)), max_depth, tag_mask(n_columns))
+    # An oblique cut may miss all of a node's rows, so only depth bounds its splits.
+    most_splits = max(1, min(2**max_depth - 1, size // 2 * max_depth if terms else size - 1))
+    column_terms = 0 if terms == n_columns else max(terms, 1)
+
+    def grow_range(start: int, stop: int) -> Trees:
+        def empty(dtype: str, *shape: int) -> Any:
+            return device.xp.empty((stop - start, *shape), dtype)
+
+        beds = Beds(
+            device.put(keys[start:stop]),
+            device.put(pools[start:stop]),
+            empty("i4", 2, size),
+            empty("i4", 2 * most_splits + 1, 3),
+            empty("f4", pools.shape[1], 2),
+            empty("f8", terms),
+            empty("i4", 2 * most_splits + 1),
+            empty("f4", most_splits),
+            empty("i4", most_splits, column_terms),
+            empty("u2", most_splits, terms),
+            empty("i4"),
+        )
+        beds.members[:, 0] = device.put(members[start:stop])
+        if on_gpu:
+            on_gpu(rules, beds, device)
+        else:
+            _grow_on_cpu(rules, beds)
+        return _harvest(beds)
+
+    at_once = max(1, _SCRATCH_BYTES // (8 * size + most_splits * (36 + 6 * terms)))
+    if on_gpu:
+        return concatenate([grow_range(at, min(at + at_once, len(keys))) for at in range(0, len(keys), at_once)])
+    threads = thread_count()
+    share = max(-(-len(keys) // threads), _WORK_A_THREAD // (size * max(terms, 1)))
+    return concatenate(parallel_ranges(grow_range, len(keys), max(1, min(share, at_once // threads))))
+
+
+def _harvest(beds: Beds) -> Trees:
+    counts = to_host(beds.split_counts)
+    most = int(counts.max())
+    used = np.arange(most) < counts[:, None]
+    links = to_host(beds.links[:, : 2 * most + 1])
+    links = np.where(links < 0, links, links + (np.cumsum(counts, dtype="i4") - counts)[:, None])
+    splits = (to_host(array[:, :most])[used] for array in (beds.cuts, beds.columns, beds.weights))
+    return Trees(links[:, 0], links[:, 1:].reshape(len(links), most, 2)[used], *splits)
+
+
+@cache
+def _gpu_grower() -> Callable[[Rules, Beds, Device], None] | None:
+    try:
+        import numba_cuda  # noqa: F401  # Numba's own CUDA target does not work with current drivers
+
+        from gpuanom.forest.grow_cuda import grow_on_gpu
+    except (ImportError, AttributeError) as error:
+        logger.info("numba-cuda is unusable (%s); the same trees grow on the host.", error)
+        return None
+    return grow_on_gpu
+
+
+@register_jitable
+def _lowest(value: Any) -> Any:
+    return value
+
+
+@register_jitable
+def _rank(flag: bool) -> tuple[Any, Any]:
+    return 0, np.int64(flag)
+
+
+@register_jitable
+def _sync() -> None:
+    pass
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _grow_on_cpu(rules: Rules, beds: Beds) -> None:
+    for tree in range(len(beds.keys)):
+        grow_tree(0, 1, _lowest, _rank, _sync, rules, beds, tree)

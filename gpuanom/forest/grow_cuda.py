@@ -1,0 +1,52 @@
+"""`grow_tree` compiled for CUDA, a warp to a tree. The only module that needs numba-cuda."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numba import cuda
+from numba.extending import register_jitable
+
+from gpuanom.device import Device
+from gpuanom.forest.grow_tree import Beds, Rules, grow_tree
+
+_WARP, _ALL_LANES = 32, 0xFFFFFFFF
+
+
+@register_jitable
+def _lowest(value: Any) -> Any:
+    for flip in (16, 8, 4, 2, 1):
+        other = cuda.shfl_xor_sync(_ALL_LANES, value, flip)
+        value = other if other < value else value
+    return value
+
+
+@register_jitable
+def _rank(flag: bool) -> tuple[Any, Any]:
+    votes = np.uint32(cuda.ballot_sync(_ALL_LANES, flag))
+    return np.int64(cuda.popc(votes & cuda.lanemask_lt())), np.int64(cuda.popc(votes))
+
+
+@register_jitable
+def _sync() -> None:
+    cuda.syncwarp(_ALL_LANES)
+
+
+def grow_trees(rules: Rules, beds: Beds) -> None:
+    grow_tree(np.int64(cuda.threadIdx.x), _WARP, _lowest, _rank, _sync, rules, beds, np.int64(cuda.blockIdx.x))
+
+
+_kernel = cuda.jit(cache=True)(grow_trees)
+
+
+def grow_on_gpu(rules: Rules, beds: Beds, device: Device) -> None:
+    """Fill `beds`. The arrays of both are on the device."""
+
+    def for_numba(values: Any) -> Any:
+        return type(values)(*(cuda.as_cuda_array(v, sync=False) if hasattr(v, "shape") else v for v in values))
+
+    device.synchronize()
+    with cuda.gpus[device.xp.cuda.runtime.getDevice()], warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Grid size")  # a forest of few trees cannot fill the GPU
+        _kernel[len(beds.keys), _WARP](for_numba(rules), for_numba(beds))
+        cuda.default_stream().synchronize()

@@ -1,0 +1,199 @@
+"""Growing one tree: the one source for the CPU and the GPU.
+
+A team of lanes grows the tree together, all taking the same branches: one lane on the CPU, a warp on the GPU.
+`lowest(value)` gives the least of the lanes' values, `rank(flag)` how many earlier lanes and how many in all
+raised the flag, and `sync()` makes each lane's writes visible to the others.
+
+Every product that feeds a sum is exact in float64, so it cannot matter that a GPU fuses the two.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from gpuanom.forest.scaling import SMALLEST
+from gpuanom.sampling import below, draw, fraction
+
+_GUESSES = 4
+_LIGHTEST, _HEAVIEST = 2.0**-40, 2.0**60
+
+
+class Rules(NamedTuple):
+    """What is the same for every tree."""
+
+    sample: Any  # float32 (rows, columns), scaled
+    normals: Any  # quantiles of a Gaussian, since a GPU's log and cos differ from the host's
+    units: Any  # for `scale="none"`, each column's unit; empty to divide weights by the node's ranges
+    max_depth: int
+    tag_mask: int  # an axis-parallel cut carries its column in these low bits where it can
+
+
+class Beds(NamedTuple):
+    """Inputs, scratch space and outputs; the first axis is the tree."""
+
+    keys: Any
+    pools: Any  # the columns that the tree may cut, ascending
+    members: Any  # (2, sample size): rows of the sample, read from one half and partitioned into the other
+    spans: Any  # for each node, its start and stop in `members`, and its depth
+    ranges: Any  # for each column of the pool, its least and greatest value in the current node
+    normal: Any  # the current split's weights
+    links: Any  # the root's, then each split's two children
+    cuts: Any
+    columns: Any
+    weights: Any
+    split_counts: Any
+
+
+@register_jitable
+def _column_range(lane: int, lanes: int, lowest: Any, sample: Any, rows: Any, column: int) -> tuple[Any, Any]:
+    low, high = np.float32(np.inf), np.float32(-np.inf)
+    for index in range(lane, len(rows), lanes):
+        value = sample[np.uint32(rows[index]), np.uint32(column)]
+        low = value if value < low else low
+        high = value if value > high else high
+    return lowest(low), -lowest(-high)
+
+
+@register_jitable
+def _all_ranges(lane: int, lanes: int, lowest: Any, sample: Any, rows: Any, pool: Any, ranges: Any) -> int:
+    """Fill `ranges` and count the columns that vary."""
+    varying = 0
+    for slot in range(len(pool)):
+        low, high = _column_range(lane, lanes, lowest, sample, rows, pool[slot])
+        ranges[slot, 0], ranges[slot, 1] = low, high
+        varying += low < high
+    return varying
+
+
+@register_jitable
+def _between(low: Any, high: Any, share: Any) -> np.float32:
+    point = np.float32(np.float64(low) + share * np.float64(np.float32(high - low)))
+    if abs(point) < SMALLEST:  # no value lies strictly between 0 and SMALLEST
+        point = np.float32(SMALLEST / 2 if point >= 0 else -SMALLEST / 2)
+    return point
+
+
+@register_jitable
+def _axis_cut(low: Any, high: Any, key: Any, column: int, tag_mask: int) -> np.float32:
+    cut = _between(low, high, fraction(key, 0))
+    tagged = (np.int64(np.float32(cut).view(np.uint32)) & ~tag_mask) | (column & tag_mask)
+    for bits in (tagged, tagged + tag_mask + 1, tagged - tag_mask - 1):
+        candidate = np.uint32(bits).view(np.float32)
+        if low <= candidate < high:
+            return candidate
+    return cut if cut < high else low
+
+
+@register_jitable
+def _axis_split(
+    lane: int, lanes: int, lowest: Any, rules: Any, rows: Any, pool: Any, ranges: Any, key: Any
+) -> tuple[int, np.float32]:
+    """A column that varies, or -1, and a cut in it."""
+    for guess in range(_GUESSES):
+        column = np.int64(pool[below(key, 1 + guess, len(pool))])
+        low, high = _column_range(lane, lanes, lowest, rules.sample, rows, column)
+        if low < high:
+            return column, _axis_cut(low, high, key, column, rules.tag_mask)
+    varying = _all_ranges(lane, lanes, lowest, rules.sample, rows, pool, ranges)
+    wanted = below(key, 1 + _GUESSES, max(varying, 1))
+    for slot in range(len(pool)):
+        if ranges[slot, 0] < ranges[slot, 1]:
+            if wanted == 0:
+                return np.int64(pool[slot]), _axis_cut(
+                    ranges[slot, 0], ranges[slot, 1], key, pool[slot], rules.tag_mask
+                )
+            wanted -= 1
+    return np.int64(-1), np.float32(0)
+
+
+@register_jitable
+def _oblique_split(
+    rules: Any, pool: Any, ranges: Any, varying: int, key: Any, columns: Any, weights: Any, normal: Any
+) -> np.float32:
+    """Draw a normal into `columns`, `weights` and `normal`, and return its cut through a point of the node's box."""
+    by_range = len(rules.units) == 0
+    largest_unit = 0.0
+    for slot in range(len(pool)):
+        if not by_range and ranges[slot, 0] < ranges[slot, 1]:
+            largest_unit = max(largest_unit, rules.units[pool[slot]])
+    candidates = varying if by_range else len(pool)
+    wanted, term, cut = min(len(weights), candidates), 0, 0.0
+    normal[:] = 0
+    weights[:] = 0
+    columns[:] = 0
+    for slot in range(len(pool)):
+        low, high = ranges[slot, 0], ranges[slot, 1]
+        if by_range and low == high:
+            continue
+        # Selection sampling, which leaves the chosen columns in order.
+        chosen = wanted == candidates or below(key, 3 * slot, candidates) < wanted
+        candidates -= 1
+        if not chosen:
+            continue
+        unit = 1 / np.float64(np.float32(high - low)) if by_range else rules.units[pool[slot]] / largest_unit
+        exact = rules.normals[below(key, 3 * slot + 1, len(rules.normals))] * min(unit, _HEAVIEST)
+        bits = np.float32(exact).view(np.uint32) >> np.uint32(16) if abs(exact) >= _LIGHTEST else np.uint32(0)
+        at = term if len(columns) else slot
+        if len(columns):
+            columns[at] = pool[slot]
+        weights[at], normal[at] = bits, np.uint32(bits << np.uint32(16)).view(np.float32)
+        point = _between(low, high, fraction(key, 3 * slot + 2)) if low < high else low
+        cut += normal[at] * np.float64(point)
+        term, wanted = term + 1, wanted - 1
+    return np.float32(cut)
+
+
+@register_jitable
+def _projection(sample: Any, row: int, columns: Any, normal: Any) -> np.float32:
+    if len(normal) == 0:
+        return sample[np.uint32(row), np.uint32(columns[0])]
+    dot = 0.0
+    for term in range(len(normal)):
+        dot += normal[term] * np.float64(sample[np.uint32(row), np.uint32(columns[term] if len(columns) else term)])
+    return np.float32(dot)
+
+
+@register_jitable
+def grow_tree(lane: int, lanes: int, lowest: Any, rank: Any, sync: Any, rules: Any, beds: Any, tree: int) -> None:
+    """Grow tree `tree` of `beds` breadth first."""
+    pool, members, spans, links = beds.pools[tree], beds.members[tree], beds.spans[tree], beds.links[tree]
+    ranges, normal, cuts = beds.ranges[tree], beds.normal[tree], beds.cuts[tree]
+    spans[0, 0], spans[0, 1], spans[0, 2] = 0, members.shape[1], 0
+    node, splits = 0, 0
+    while node <= 2 * splits:
+        sync()
+        start, stop, depth = spans[node, 0], spans[node, 1], spans[node, 2]
+        rows, key = members[depth % 2, start:stop], draw(beds.keys[tree], node)
+        found = stop - start > 1 and depth < rules.max_depth
+        if found and len(normal) == 0:
+            column, cut = _axis_split(lane, lanes, lowest, rules, rows, pool, ranges, key)
+            found = column >= 0
+            if found:
+                beds.columns[tree, splits, 0], cuts[splits] = column, cut
+        elif found:
+            varying = _all_ranges(lane, lanes, lowest, rules.sample, rows, pool, ranges)
+            found = varying > 0
+            if found and lane == 0:
+                columns, weights = beds.columns[tree, splits], beds.weights[tree, splits]
+                cuts[splits] = _oblique_split(rules, pool, ranges, varying, key, columns, weights, normal)
+        links[node] = splits if found else ~(stop - start)
+        node += 1
+        if not found:
+            continue
+        sync()
+        left, right = np.int64(start), np.int64(stop)
+        parted, columns, cut = members[(depth + 1) % 2], beds.columns[tree, splits], cuts[splits]
+        for first in range(0, len(rows), lanes):
+            active = min(lanes, len(rows) - first)
+            row = rows[first + min(lane, active - 1)]
+            goes_right = (_projection(rules.sample, row, columns, normal) > cut) & (lane < active)
+            before, total = rank(goes_right)
+            if lane < active:
+                parted[left + lane - before + goes_right * (right - 1 - left - lane)] = row
+            left, right = left + active - total, right - total
+        child = 2 * splits + 1
+        spans[child, 0], spans[child, 1], spans[child, 2] = start, left, depth + 1
+        spans[child + 1, 0], spans[child + 1, 1], spans[child + 1, 2] = left, stop, depth + 1
+        splits += 1
+    beds.split_counts[tree] = splits

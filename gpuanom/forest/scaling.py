@@ -1,0 +1,71 @@
+"""How a row is loaded: centred and scaled in float64, then compared in float32. See kernels/forest/rows.cuh."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from gpuanom import fences
+
+# A scaled value is 0 or lies between these, so no dot product overflows and none depends on denormals.
+SMALLEST, LARGEST = 2.0**-50, 2.0**50
+CENTER_SAMPLE_ROWS = 4096
+
+# The entries of a column's row in the scaling table.
+CENTER, SCALE, GUARD_SCALE, GUARD_CAP = range(4)
+
+
+def scaling_table(centers: np.ndarray, spreads: np.ndarray, column_fences: np.ndarray | None = None) -> np.ndarray:
+    """One row a column. The tail guard is off without fences."""
+    table = np.zeros((len(centers), 4))
+    table[:, CENTER] = centers
+    table[:, SCALE] = np.ldexp(1.0, np.clip(-np.frexp(spreads)[1], -1022, 1022))
+    if column_fences is not None:
+        table[:, GUARD_SCALE] = 0.5 / np.maximum(column_fences, 1e-300)
+        table[:, GUARD_CAP] = np.where(column_fences > 0, 2.0**100, 2.0)  # leaving a constant column is one doubling
+    return table
+
+
+def fit_scaling(center_sample: np.ndarray, tree_sample: np.ndarray, fence_sample: np.ndarray | None) -> np.ndarray:
+    ordered = np.ascontiguousarray(center_sample.T)
+    ordered.sort(axis=1)
+    centers, spreads = np.empty((2, len(ordered)))
+    for index, column in enumerate(ordered):
+        if not (np.isfinite(column[0]) and np.isfinite(column[-1])):
+            column = fences.sorted_finite(column if np.isfinite(column).any() else tree_sample[:, index])
+        centers[index] = center = fences.median(column)
+        quarter = len(column) // 4
+        spreads[index] = float(column[-1 - quarter]) / 2 - float(column[quarter]) / 2 if len(column) else 0
+        if not spreads[index]:  # mostly one value: the scale must come from the exceptions that the trees will see
+            exceptions = tree_sample[:, index]
+            spreads[index] = fences.median(fences.deviations(exceptions[exceptions != center], center))
+    if fence_sample is None:
+        return scaling_table(centers, spreads)
+    by_column = np.ascontiguousarray(fence_sample.T)
+    return scaling_table(centers, spreads, np.array(list(map(fences.fence, by_column, centers))))
+
+
+@njit(inline="always")
+def scaled(deviation: Any, scale: float) -> np.float32:
+    """A missing value becomes 0, which is the median."""
+    value = np.float32(deviation * scale)
+    value = value if abs(value) >= np.float32(SMALLEST) else np.float32(0)
+    value = value if value < np.float32(LARGEST) else np.float32(LARGEST)
+    return value if value > np.float32(-LARGEST) else np.float32(-LARGEST)
+
+
+@njit(inline="always")
+def excess(deviation: Any, guard_scale: float, guard_cap: float) -> np.float32:
+    """The deviation in units of twice the fence. NaN stays NaN, which loses every comparison."""
+    ratio = abs(deviation) * guard_scale
+    return np.float32(guard_cap if (ratio > guard_cap) & (abs(deviation) < np.inf) else ratio)
+
+
+@njit(nogil=True, cache=True)
+def scale_rows(X: np.ndarray, table: np.ndarray) -> np.ndarray:
+    out = np.empty(X.shape, np.float32)
+    centers, scales = table[:, CENTER].copy(), table[:, SCALE].copy()
+    for row in range(len(X)):
+        for column in range(X.shape[1]):
+            out[row, column] = scaled(X[row, column] - centers[column], scales[column])
+    return out

@@ -1,0 +1,58 @@
+"""A fitted scikit-learn IsolationForest as our arrays."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from gpuanom.errors import InputError
+from gpuanom.forest.scaling import SCALE, SMALLEST, scaling_table
+from gpuanom.forest.trees import Trees, concatenate
+from gpuanom.model_file import State
+
+_SHARED_PARAMETERS = "n_estimators", "max_samples", "contamination", "max_features", "bootstrap"
+
+
+def imported_state(model: Any) -> State:
+    from sklearn.ensemble import IsolationForest
+
+    if type(model) is not IsolationForest:
+        raise InputError(f"from_sklearn takes exactly a sklearn.ensemble.IsolationForest, not {type(model).__name__}.")
+    check_is_fitted(model)
+    width = model.n_features_in_
+    trees = concatenate(
+        [_tree(*pair, width) for pair in zip(model.estimators_, model.estimators_features_, strict=True)]
+    )
+
+    # scikit-learn compares float32 values as they are, so nothing is centred; a power of two changes no comparison.
+    columns, finite = trees.columns[:, 0], np.isfinite(trees.cuts)
+    largest = np.zeros(width)
+    np.maximum.at(largest, columns[finite], np.abs(trees.cuts[finite]))
+    scaling = scaling_table(np.zeros(width), largest * 2.0**-48)
+    cuts = (trees.cuts * scaling[columns, SCALE]).astype(np.float32)
+    lost = columns[(np.abs(cuts) < SMALLEST) & (cuts != 0)]
+    if len(lost):
+        raise InputError(f"Cannot reproduce this forest: its cuts in column {lost[0]} span more than 29 decades.")
+
+    parameters = {name: getattr(model, name) for name in _SHARED_PARAMETERS}
+    parameters["random_state"] = model.random_state if isinstance(model.random_state, Integral) else None
+    names = getattr(model, "feature_names_in_", None)
+    values = {"parameters": parameters, "n_features": width, "feature_names": None if names is None else list(names)}
+    values |= {"seed": 0, "sample_size": model._max_samples, "refuses_missing": True}
+    arrays = trees._replace(cuts=cuts)._asdict() | {"scaling": scaling, "offset": np.array([float(model.offset_)])}
+    return State(arrays, values)
+
+
+def _tree(estimator: Any, features: np.ndarray, width: int) -> Trees:
+    tree = estimator.tree_
+    is_split = tree.children_left >= 0
+    links = np.where(is_split, np.cumsum(is_split) - 1, ~tree.n_node_samples).astype(np.int32)
+    children = np.column_stack([links[tree.children_left[is_split]], links[tree.children_right[is_split]]])
+    # A float32 is above a float64 cut exactly when it is above that cut rounded down.
+    exact = tree.threshold[is_split]
+    cuts = exact.astype(np.float32)
+    cuts = np.where(cuts > exact, np.nextafter(cuts, np.float32(-np.inf)), cuts)
+    # With every column in play, scikit-learn's trees see X as it is and ignore their list of features.
+    columns = tree.feature[is_split] if len(features) == width else features[tree.feature[is_split]]
+    return Trees(links[:1], children, cuts, columns.astype(np.int32)[:, None], np.empty((len(cuts), 0), np.uint16))

@@ -1,0 +1,116 @@
+"""A forest as flat arrays, and the path lengths that follow from them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from gpuanom.model_file import State
+
+MAX_DEPTH = 255
+# Path lengths are whole multiples of 1 / UNIT, so their sum is the same in any order and on any device.
+UNIT = 1 << 20
+# This many of the longest paths still fit in 32 bits.
+TREES_A_WORD = 8
+
+
+class Trees(NamedTuple):
+    """A link is the index of a split if it is not negative; otherwise a leaf that held `~link` sampled rows.
+
+    Each split has one link to it, from `roots` or from an earlier split of its tree, and a tree's splits are
+    adjacent. A row goes right when its value, or its dot product with the weights, is above the cut.
+    """
+
+    roots: np.ndarray  # int32 (trees,)
+    children: np.ndarray  # int32 (splits, 2)
+    cuts: np.ndarray  # float32 (splits,)
+    columns: np.ndarray  # int32 (splits, terms), ascending; no terms if every split weighs every column
+    weights: np.ndarray  # uint16 (splits, terms), a float32's upper half; no terms if cuts are axis-parallel
+
+    @property
+    def is_oblique(self) -> bool:
+        return self.weights.shape[1] > 0
+
+
+class Paths(NamedTuple):
+    """`Trees`' links with each leaf as `~(path length * UNIT)`, and what else traversal needs."""
+
+    roots: np.ndarray
+    children: np.ndarray
+    depth: int  # of the deepest leaf
+    divisor: float  # the sum of path lengths that scores 0.5
+
+
+def concatenate(parts: list[Trees]) -> Trees:
+    starts = np.cumsum([0] + [len(part.cuts) for part in parts[:-1]]).tolist()
+    moved = [
+        part._replace(roots=_shifted(part.roots, start), children=_shifted(part.children, start))
+        for part, start in zip(parts, starts, strict=True)
+    ]
+    return Trees(*map(np.concatenate, zip(*moved, strict=True)))
+
+
+def _shifted(links: np.ndarray, by: int) -> np.ndarray:
+    return np.where(links < 0, links, links + by)
+
+
+def average_path_length(sizes: np.ndarray) -> np.ndarray:
+    """c(n): the mean depth at which a random tree isolates one of n rows."""
+    n = np.maximum(sizes, 2).astype(np.float64)
+    return np.where(sizes <= 2, sizes == 2, 2 * (np.log(n - 1) + np.euler_gamma) - 2 * (n - 1) / n)
+
+
+@njit(nogil=True, cache=True)
+def _depths_and_sizes(children: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    depths, sizes = np.zeros(len(children), np.int64), np.zeros(children.shape, np.int64)
+    for split in range(len(children)):
+        for link in children[split]:
+            if link >= 0:
+                depths[link] = depths[split] + 1
+    for split in range(len(children) - 1, -1, -1):
+        for side in range(2):
+            link = children[split, side]
+            sizes[split, side] = ~link if link < 0 else sizes[link, 0] + sizes[link, 1]
+    return depths, sizes
+
+
+def paths_of(trees: Trees, sample_size: int) -> Paths:
+    def with_lengths(links: np.ndarray, depths: np.ndarray | int) -> np.ndarray:
+        # A sample of one row has no path at all; like any sample of equal rows, it scores everything 0.5.
+        lengths = depths + average_path_length(np.maximum(~links, 0)) + (sample_size == 1)
+        return np.where(links < 0, ~np.rint(lengths * UNIT).astype(np.int32), links)
+
+    depths = _depths_and_sizes(trees.children)[0] + 1
+    neutral = ~int(with_lengths(np.array([~sample_size]), 0)[0])
+    return Paths(
+        with_lengths(trees.roots, 0),
+        with_lengths(trees.children, depths[:, None]),
+        int(depths.max(initial=0)),
+        float(neutral * len(trees.roots)),
+    )
+
+
+def step_savings(trees: Trees) -> np.ndarray:
+    """How much each side of each split shortens a row's expected path, times UNIT: c(parent) - 1 - c(child)."""
+    sizes = _depths_and_sizes(trees.children)[1]
+    return UNIT * (average_path_length(sizes.sum(axis=1, keepdims=True)) - 1 - average_path_length(sizes))
+
+
+def restore_trees(state: State, n_columns: int) -> Trees:
+    """The trees of a model file, with every invariant that traversal relies on checked."""
+    roots, children = state.array("roots", "i4", (None,)), state.array("children", "i4", (None, 2))
+    count = len(children)
+    cuts, columns = state.array("cuts", "f4", (count,)), state.array("columns", "i4", (count, None))
+    weights = state.array("weights", "u2", (count, None))
+    terms = (columns.shape[1], weights.shape[1])
+    state.require(terms in ((1, 0), (0, n_columns)) or 0 < terms[0] == terms[1] < n_columns, "number of terms")
+    state.require(((columns >= 0) & (columns < n_columns)).all(), "column index")
+    state.require(not np.isnan(cuts).any() and (weights & 0x7F80 != 0x7F80).all(), "cut")
+    links = np.concatenate([roots, children.ravel()])
+    state.require(len(roots) and np.array_equal(np.sort(links[links >= 0]), np.arange(count)), "links")
+    parents, sides = np.nonzero(children >= 0)
+    starts, below = roots[roots >= 0], children[parents, sides]
+    state.require((below > parents).all() and (np.diff(starts) > 0).all(), "order of splits")
+    state.require((np.searchsorted(starts, below, "right") == np.searchsorted(starts, parents, "right")).all(), "tree")
+    state.require(_depths_and_sizes(children)[0].max(initial=0) < MAX_DEPTH, "depth")
+    return Trees(roots, children, cuts, columns, weights)

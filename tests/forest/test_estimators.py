@@ -1,0 +1,109 @@
+"""The forests as scikit-learn estimators."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import ensemble
+from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+
+from gpuanom import ExtendedIsolationForest, IsolationForest
+
+both = pytest.mark.parametrize("cls", [IsolationForest, ExtendedIsolationForest])
+
+
+@both
+def test_check_estimator(cls):
+    check_estimator(cls(n_estimators=20))
+    check_dataframe_column_names_consistency(cls.__name__, cls(n_estimators=20))
+
+
+@both
+def test_in_a_pipeline_with_a_contamination(cls, rng):
+    X = rng.standard_normal((1000, 4))
+    pipeline = make_pipeline(StandardScaler(), cls(contamination=0.05, random_state=0))
+    assert (pipeline.fit_predict(X) == -1).sum() == 50
+    assert pipeline[-1].offset_ == pytest.approx(np.percentile(pipeline.score_samples(X), 5), abs=1e-15)
+    np.testing.assert_array_equal(pipeline.decision_function(X), pipeline.score_samples(X) - pipeline[-1].offset_)
+
+
+def test_weights_count_as_repeats(rng):
+    X, weights = rng.standard_normal((3000, 3)), rng.integers(0, 4, 3000)
+    weighted = IsolationForest(contamination=0.1, random_state=0).fit(X, sample_weight=weights)
+    repeated = IsolationForest(contamination=0.1, random_state=0).fit(X.repeat(weights, axis=0))
+    np.testing.assert_array_equal(weighted.decision_function(X), repeated.decision_function(X))
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"n_estimators": 0},
+        {"max_samples": 1.5},
+        {"max_features": 9},
+        {"contamination": 0.9},
+        {"max_depth": 0},
+        {"device": "gpu"},
+        {"n_jobs": 0},
+        {"extension_level": 3},
+        {"scale": "sd"},
+        {"tail_guard": "yes"},
+    ],
+    ids=str,
+)
+def test_a_bad_parameter_is_named(bad, rng):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        ExtendedIsolationForest(**bad).fit(rng.random((20, 3)))
+
+
+def test_a_failed_refit_keeps_the_model_whole(rng):
+    X = rng.random((50, 4))
+    forest = IsolationForest(max_features=3).fit(X)
+    before = forest.anomaly_score(X)
+    with pytest.raises(ValueError, match="max_features"):
+        forest.fit(X[:, :2])
+    np.testing.assert_array_equal(forest.anomaly_score(X), before)
+
+
+def test_warm_start_refuses_what_it_cannot_add_to(rng):
+    X = rng.random((500, 4))
+    forest = ExtendedIsolationForest(n_estimators=10, warm_start=True).fit(X)
+    with pytest.warns(UserWarning, match="n_estimators"):
+        forest.fit(X)
+    with pytest.raises(ValueError, match="n_estimators=5"):
+        forest.set_params(n_estimators=5).fit(X)
+    with pytest.raises(ValueError, match="max_samples"):
+        forest.set_params(n_estimators=20).fit(X[:50])
+    with pytest.raises(ValueError, match="extension_level"):
+        forest.set_params(extension_level=1).fit(X)
+
+
+def test_fit_reads_only_its_samples():
+    X = np.lib.stride_tricks.as_strided(np.random.default_rng(0).random(4), (10**13, 4), (0, 8))
+    assert IsolationForest(device="cpu").fit(X).max_samples_ == 256
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [{}, {"max_features": 0.5, "contamination": 0.1}, {"bootstrap": True, "max_samples": 1.0}, {"max_samples": 1}],
+    ids=str,
+)
+def test_from_sklearn(parameters, device, rng):
+    X = rng.standard_normal((900, 6)) * [1, 1e-5, 1e18, 1, 1, 1] + [0, 0, 0, 1e6, 0, 0]
+    X[:, 4] = rng.integers(0, 3, 900)
+    frame = pd.DataFrame(X, columns=list("abcdef"))
+    theirs = ensemble.IsolationForest(n_estimators=20, random_state=0, **parameters).fit(frame)
+    ours = IsolationForest.from_sklearn(theirs, device=device)
+    np.testing.assert_allclose(ours.score_samples(frame * 1.5), theirs.score_samples(frame * 1.5), atol=1e-6)
+    np.testing.assert_allclose(ours.decision_function(frame), theirs.decision_function(frame), atol=1e-6)
+
+
+def test_from_sklearn_refuses_what_it_cannot_reproduce(rng):
+    X = rng.random((50, 2))
+    with pytest.raises(NotFittedError):
+        IsolationForest.from_sklearn(ensemble.IsolationForest())
+    with pytest.raises(ValueError, match="RandomTreesEmbedding"):
+        IsolationForest.from_sklearn(ensemble.RandomTreesEmbedding().fit(X))
+    with pytest.raises(ValueError, match="NaN"):
+        IsolationForest.from_sklearn(ensemble.IsolationForest().fit(X)).predict([[0, np.nan]])

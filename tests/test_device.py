@@ -1,0 +1,32 @@
+import threading
+
+import numpy as np
+import pytest
+
+from gpuanom.device.threads import parallel_map, pipelined, prefetched, thread_count, thread_limit
+
+
+def test_the_launcher_holds_arguments_to_the_signature(emulated):
+    defines = dict(T=np.dtype("f4"), ORDER=1, GUARD=False, ROWS=32, THREADS=32, CUTS=0, SPILL=False)
+    kernel = emulated.kernel("forest/linked.cu", "score_linked", **defines)
+    for X, message in [(np.zeros(4), "needs float32"), (np.zeros(8, "f4")[::2], "contiguous"), ([0], "on the device")]:
+        with pytest.raises(TypeError, match=message):
+            kernel(1, 32, X, *[0] * 11)
+    assert not emulated.launched
+
+
+def test_nested_parallel_calls_finish_in_order():
+    assert parallel_map(lambda i: sum(parallel_map(lambda j: i * j, range(5))), range(9)) == list(range(0, 90, 10))
+    assert list(pipelined(abs, prefetched(range(-9, 0)), 3)) == list(range(9, 0, -1))
+
+
+def test_an_error_on_any_thread_reaches_the_caller():
+    for bad in range(6):
+        with pytest.raises(ZeroDivisionError):
+            parallel_map(lambda item, bad=bad: 1 / (item - bad), range(6))
+
+
+def test_a_limit_of_one_stays_on_the_callers_thread():
+    with thread_limit(1), thread_limit(None):
+        assert thread_count() == 1
+        assert set(parallel_map(lambda _: threading.get_ident(), range(50))) == {threading.get_ident()}
