@@ -22,6 +22,7 @@ class CudaGpu(Gpu):
         self._device = cupy.cuda.Device(index)
         self.shared_bytes = self._device.attributes["MaxSharedMemoryPerBlockOptin"]
         self.multiprocessors = self._device.attributes["MultiProcessorCount"]
+        self.compute_capability = int(self._device.compute_capability)
         # CuPy pools memory by stream, so streams are reused rather than tied to threads that come and go.
         self._idle_streams: deque[Any] = deque()
         # A missing compiler library or an old driver should show now, not in the middle of a job.

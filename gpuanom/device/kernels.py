@@ -93,6 +93,7 @@ class Gpu(Device):
     name = "cuda"
     shared_bytes: int  # the most shared memory that one block may have
     multiprocessors: int
+    compute_capability = 80
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[Any, ...], Kernel] = {}

@@ -144,3 +144,27 @@ static double __dadd_rn(double a, double b) { return a + b; }
 static int __clz(int value) { return value ? __builtin_clz(value) : 32; }
 static int __ffs(int value) { return __builtin_ffs(value); }
 static int __popc(unsigned value) { return __builtin_popcount(value); }
+
+static int __syncthreads_or(int vote) {
+  static int votes;
+  __syncthreads(), votes = 0;
+  __syncthreads(), votes |= vote != 0;
+  __syncthreads();
+  return votes;
+}
+
+// PTX's mma.m16n8k16 on half-precision operands. Lane 4g + t holds columns 2t, 2t + 1, 2t + 8 and 2t + 9 of rows
+// g and g + 8 of a and of row g of b's transpose, and gets columns 2t and 2t + 1 of rows g and g + 8 of the product.
+static void mma_m16n8k16(float (&sums)[4], uint4 a, uint2 b) {
+  static float operands[2][1024][12];
+  auto* warp = operands[emulated::warps[threadIdx.x / 32].round & 1] + threadIdx.x / 32 * 32;
+  unsigned lane = threadIdx.x % 32, words[] = {a.x, a.z, a.y, a.w, b.x, b.y};
+  for (int i = 0; i < 12; i++) {
+    unsigned half = words[i / 2] >> i % 2 * 16, exponent = half >> 10 & 31, fraction = half & 1023;
+    warp[lane][i] = ldexpf(exponent ? fraction + 1024 : fraction, max(int(exponent), 1) - 25) * (half & 0x8000 ? -1 : 1);
+  }
+  __syncwarp();
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 16; k++)
+      sums[i] += warp[lane / 4 * 4 + k / 4][i / 2 * 4 + k % 4] * warp[(lane % 4 * 2 + i % 2) * 4 + k / 4][8 + k % 4];
+}
