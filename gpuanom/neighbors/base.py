@@ -1,0 +1,223 @@
+"""What the neighbour detectors share: the index, outlier and novelty use, exact matches, and explanations."""
+
+import math
+import warnings
+from abc import abstractmethod
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.metaestimators import available_if
+
+from gpuanom.detector import Detector
+from gpuanom.device import Device, Gpu
+from gpuanom.errors import InputError
+from gpuanom.inputs import Rows, as_rows, is_dask
+from gpuanom.model_file import State
+from gpuanom.neighbors.index import Index, Queries
+from gpuanom.neighbors.search import ALGORITHMS, Neighbors, nearest
+from gpuanom.neighbors.space import METRICS, times_power_of_two
+from gpuanom.typing import Array
+
+NEIGHBOR_COUNT = Interval(Integral, 1, None, closed="left")
+METRIC = StrOptions(set(METRICS))
+
+_EXPLAINING_NEIGHBORS = 20
+_FENCE_SAMPLE = 4096
+
+
+def _for_novelties(detector: "NeighborDetector") -> bool:
+    if not detector.novelty:
+        raise AttributeError(
+            "With novelty=False a fitted row would be its own neighbour here. Use fit_predict or training_scores_ "
+            "for the fitted rows, or set novelty=True to score new ones."
+        )
+    return True
+
+
+def _for_outliers(detector: "NeighborDetector") -> bool:
+    if detector.novelty:
+        raise AttributeError("fit_predict labels the fitted rows, which needs novelty=False.")
+    return True
+
+
+class NeighborDetector(Detector):
+    """A detector whose model is the fitted rows themselves.
+
+    Attributes
+    ----------
+    training_scores_ : ndarray
+        The anomaly score of each fitted row, with the row itself left out of its neighbourhood.
+    """
+
+    algorithm: str
+    novelty: bool
+    metric: str
+    training_scores_: np.ndarray
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **Detector._parameter_constraints,
+        "algorithm": [StrOptions(set(ALGORITHMS))],
+        "novelty": ["boolean"],
+    }
+
+    _index: Index
+    _point_scores: np.ndarray  # `training_scores_` by position
+
+    @abstractmethod
+    def _fit_points(self, rows: Rows, positions: Array, device: Device) -> Array:
+        """Set the state besides `_index`, and return the score of each of its points."""
+
+    @abstractmethod
+    def _score_queries(self, queries: Queries, device: Device) -> Array:
+        """The scores of new points."""
+
+    @abstractmethod
+    def _neighbors_asked(self) -> int:
+        """How many neighbours the parameters ask for."""
+
+    @available_if(_for_outliers)
+    def fit_predict(self, X: Any, y: None = None, **fit_options: Any) -> Any:
+        """Fit, and label the rows of `X`: -1 for an outlier, 1 for any other. Only with `novelty=False`."""
+        rows = X if is_dask(X) else as_rows(X)
+        self.fit(rows, **fit_options)
+        labels = np.where(-self.training_scores_ < self.offset_, -1, 1)
+        if is_dask(X):
+            return labels
+        return rows.wrap(self._device_for(rows).put(labels) if rows.on_gpu else labels, "predict")
+
+    @available_if(_for_novelties)
+    def anomaly_score(self, X: Any) -> Any:
+        """One score for each new row; higher is stranger. Only with `novelty=True`."""
+        return super().anomaly_score(X)
+
+    @available_if(_for_novelties)
+    def score_samples(self, X: Any) -> Any:
+        """The opposite of `anomaly_score`: lower is stranger. Only with `novelty=True`."""
+        return super().score_samples(X)
+
+    @available_if(_for_novelties)
+    def decision_function(self, X: Any) -> Any:
+        """`score_samples - offset_`: negative for outliers. Only with `novelty=True`."""
+        return super().decision_function(X)
+
+    @available_if(_for_novelties)
+    def predict(self, X: Any) -> Any:
+        """-1 for a new row that is an outlier, 1 for any other. Only with `novelty=True`."""
+        return super().predict(X)
+
+    def _fit(self, rows: Rows, device: Device, weights: np.ndarray | None) -> None:
+        require_two_rows(len(rows))
+        self._index, positions = Index.build(rows.read(0, len(rows), device), self.metric, device)
+        self._keep_scores(self._fit_points(rows, positions, device), positions, device)
+
+    def _keep_scores(self, scores: Array, positions: Array, device: Device) -> None:
+        self._point_scores, self.training_scores_ = device.get(scores), device.get(scores[positions])
+
+    def _fitting_neighbors(self, name: str, available: int, kind: str = "rows") -> int:
+        """The neighbours asked for, or all that there are, with a warning."""
+        if self._neighbors_asked() > available:
+            message = f"{name}={self._neighbors_asked()} is more than the {available} other {kind}; using all of them."
+            warnings.warn(message, stacklevel=6)
+        return min(self._neighbors_asked(), available)
+
+    def _training_scores(self, X: Any, rows: Rows) -> np.ndarray:
+        return self.training_scores_
+
+    def _score(self, X: Array, device: Device, leave_out_match: bool = False) -> Array:
+        """With `leave_out_match`, a row that equals a fitted row gets that row's training score."""
+        xp, index = device.xp, self._index
+        scores = xp.empty(len(X))
+        if not len(X):
+            return scores
+        points, stretch = index.space.embed(X, device)
+        if not leave_out_match:
+            return self._score_points(points, stretch, device)
+        matches = index.matches(points, device)
+        scores, new = self._on(device, "_point_scores")[xp.maximum(matches, 0)], xp.flatnonzero(matches < 0)
+        if len(new):
+            scores[new] = self._score_points(points[new], None if stretch is None else stretch[new], device)
+        return scores
+
+    def _score_points(self, points: Array, stretch: Array | None, device: Device) -> Array:
+        queries, order = self._index.queries(points, stretch, device.xp.full(len(points), -1, "i4"), device)
+        scores = device.xp.empty(len(points))
+        scores[order] = self._score_queries(queries, device)
+        return scores
+
+    def _explain(self, X: Array, device: Device, leave_out_match: bool | None = None) -> Array:
+        """How far each value is from those of the row's nearest distinct rows: the root of the mean square."""
+        xp, index = device.xp, self._index
+        if not len(X):
+            return xp.empty(X.shape)
+        points, stretch = index.space.embed(X, device)
+        leave_out = len(index) > 1 and (not self.novelty if leave_out_match is None else leave_out_match)
+        skips = index.matches(points, device) if leave_out else xp.full(len(X), -1, "i4")
+        queries, order = index.queries(points, stretch, skips, device)
+        k = max(1, min(_EXPLAINING_NEIGHBORS, len(index) - 1))
+        squares = xp.zeros(points.shape)
+        for positions in self._nearest(queries, k, device).positions.T:
+            gaps = (index.tree(device).points.take(positions, axis=0) - queries.points).astype("f8", copy=False)
+            gaps *= gaps
+            squares += gaps
+        gaps = xp.empty(X.shape)
+        gaps[order] = xp.sqrt(squares[:, : X.shape[1]] / k)
+        return times_power_of_two(gaps, (0 if stretch is None else stretch[:, None]) - index.space.exponent, xp)
+
+    def _nearest(self, queries: Queries, k: int, device: Device) -> Neighbors:
+        return nearest(self._index, queries, k, self.algorithm, device)
+
+    def _on(self, device: Device, name: str) -> Array:
+        """The fitted array `name` on `device`."""
+        return self._cached(device, name, lambda: device.put(getattr(self, name)))
+
+    def _auto_threshold(self) -> float:
+        """Tukey's upper fence of the fitted rows' finite scores."""
+        picked, weights = self._index.sample(_FENCE_SAMPLE, self._point_weights())
+        scores = self._point_scores[picked]
+        finite = np.isfinite(scores)
+        if not finite.any():
+            return float(np.finfo("f8").max)
+        low, high = np.quantile(scores[finite], [0.25, 0.75], weights=weights[finite], method="inverted_cdf")
+        return min(float(high) + 1.5 * (float(high) - float(low)), float(np.finfo("f8").max))
+
+    def _point_weights(self) -> np.ndarray | None:
+        """The weight of each point, unless all are equal."""
+        return None if self._index.row_count == len(self._index) else self._index.repeats
+
+    def _core_seconds(self, n_rows: int, n_columns: int) -> float:
+        if self.algorithm == "cuml":
+            return math.inf
+        fitted = len(self._index) if "_index" in vars(self) else n_rows
+        measured = min(fitted, 200 * 1.5 ** min(n_columns, 64))
+        seconds = n_rows * (5e-8 * self._neighbors_asked() + 5e-11 * measured * n_columns)
+        # A search is dozens of launches where a forest is one, so it takes more work to pay for a GPU.
+        return seconds / 20
+
+    def _batch_rows(self, rows: Rows, device: Device) -> int:
+        """Large batches, since the more queries are sorted together, the more of its walk each shares with the next."""
+        row_bytes = 12 * max(self._neighbors_asked(), _EXPLAINING_NEIGHBORS) + 48 * rows.shape[1] + 64
+        return max(256, (1 << 32 if isinstance(device, Gpu) else 1 << 26) // row_bytes)
+
+    def _state(self) -> State:
+        state = self._index.state()
+        state.arrays |= {"point_scores": self._point_scores, "training_scores": self.training_scores_}
+        return state
+
+    def _restore(self, state: State) -> None:
+        self._index = Index.restore(state, self.metric, self.n_features_in_)
+        self._point_scores = state.array("point_scores", "f8", (len(self._index),))
+        self.training_scores_ = state.array("training_scores", "f8", (None,))
+
+
+def require_two_rows(count: int) -> None:
+    if count < 2:
+        raise InputError("X has 1 sample; a row needs at least one other to be its neighbour.")
+
+
+def stretched(values: Array, queries: Queries, exponent: int, device: Device) -> Array:
+    """Values that grow with a query's distances, at full size and times `2**exponent`; finite at any size."""
+    xp = device.xp
+    values = times_power_of_two(values, exponent if queries.stretch is None else queries.stretch + exponent, xp)
+    return xp.minimum(values, np.finfo("f8").max, out=values)

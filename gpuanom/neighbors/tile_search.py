@@ -1,0 +1,146 @@
+"""Exact Euclidean k-NN where no tree prunes: a matrix product finds candidates, and direct differences rank them."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import numpy as np
+from numba import njit
+from threadpoolctl import ThreadpoolController
+
+from gpuanom.device import Device, Gpu
+from gpuanom.neighbors.index import Index, Queries
+from gpuanom.neighbors.launch import launch
+from gpuanom.neighbors.rounding import Rounding
+from gpuanom.neighbors.simd import at_least, lowest_bit
+from gpuanom.neighbors.tree import LEAF, padded
+from gpuanom.neighbors.walk import close_list, inner, load_query, offer, open_list, point_distance
+from gpuanom.typing import Array
+
+_QUERIES = 256  # at a time: a block of the GPU's threads, or the height of the CPU's product
+_CPU_STAGE = 16  # leaves at a time, so that the product stays in the cache
+_STEP = 32  # columns in one load of the tensor cores' operands
+_LOWEST_AFFINITY = -3e38
+
+
+def search_tiles(index: Index, queries: Queries, distances: Array, positions: Array, device: Device) -> None:
+    tree, (count, k), on_gpu = index.tree(device), distances.shape, isinstance(device, Gpu)
+    stage = max(1, min(8, 16 // -(-tree.points.shape[1] // _STEP))) if on_gpu else _CPU_STAGE
+
+    def lay_out(rounded: Array, multiple: int) -> Array:
+        rows = padded(rounded, multiple, 0, device)
+        if not on_gpu:
+            return rows
+        steps = padded(rows.T, _STEP, 0, device).reshape(-1, _STEP, len(rows) // LEAF, LEAF)
+        return device.xp.ascontiguousarray(steps.transpose(2, 0, 3, 1)).view("u4")
+
+    def round_points() -> tuple[Rounding, Array, Array]:
+        rounding = Rounding.for_index(index, "f2" if on_gpu else "f4")
+        rounded, squares = rounding.round(tree.points, device)
+        biases = padded((squares / -2).astype("f4"), stage * LEAF, -np.inf, device)
+        return rounding, lay_out(rounded, stage * LEAF), biases
+
+    rounding, rounded_points, biases = index.cached(device, "tiles", round_points)
+    rounded, squares = rounding.round(queries.points, device)
+    arguments = (
+        *(tree.points, rounded_points, biases, len(biases) // (stage * LEAF)),
+        *(queries.packed, lay_out(rounded, _QUERIES), rounding.margins(squares, device), rounding.scale),
+        *(queries.homes, queries.skips, k, distances, positions),
+    )
+    macros = tree.macros | {"MANHATTAN": False}
+    with _SERIAL_BLAS.held(not on_gpu):
+        block = _QUERIES, _QUERIES
+        launch(device, nearest_in_tiles, count, *arguments, macros=macros, block=block, grain=_QUERIES, stage=stage)
+
+
+class _SerialBlas:
+    """Keeps BLAS to one thread while any of ours calls it. The setting is global, hence the count of users."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._limit = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def held(self, needed: bool) -> Iterator[None]:
+        with self._lock:
+            if needed and not self._users:
+                self._limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
+            self._users += needed
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= needed
+                if not self._users:
+                    self._limit.close()
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    import scipy.linalg.cython_blas  # noqa: F401  (Numba calls this BLAS, which must be loaded to be found)
+
+    return ThreadpoolController()
+
+
+_SERIAL_BLAS = _SerialBlas()
+
+
+@inner
+def _needed_affinity(margins: Array, row: int, bound: float, scale: float) -> float:
+    radius = math.sqrt(bound) * scale
+    return max(margins[row, 0] - radius * (margins[row, 1] + radius * margins[row, 2]), _LOWEST_AFFINITY)
+
+
+@njit(nogil=True, cache=True)
+def nearest_in_tiles(
+    start: int,
+    stop: int,
+    points: Array,
+    rounded_points: Array,
+    biases: Array,
+    stages: int,
+    queries: Array,
+    rounded_queries: Array,
+    margins: Array,
+    scale: float,
+    homes: Array,
+    skips: Array,
+    k: int,
+    distances: Array,
+    positions: Array,
+    stage: int,
+) -> None:
+    width, query = stage * LEAF, np.empty(points.shape[1], points.dtype)
+    turns = 1
+    while turns < stages:
+        turns *= 2
+    for first_row in range(start, stop, _QUERIES):
+        height = min(_QUERIES, stop - first_row)
+        own = rounded_queries[first_row : first_row + height]
+        products, needed = np.empty((height, width), np.float32), np.empty(height, np.float32)
+        for i in range(height):
+            open_list(distances, positions, first_row + i)
+            needed[i] = _LOWEST_AFFINITY
+        for turn in range(turns):
+            first = (turn ^ (homes[first_row + height // 2] // stage)) * width
+            if first >= len(biases):
+                continue
+            np.dot(own, rounded_points[first : first + width].T, products)
+            for i in range(height):
+                row, loaded = first_row + i, False
+                for offset in range(0, width, LEAF):
+                    close = at_least(products, i * width + offset, biases, first + offset, needed[i])
+                    while close:
+                        position = first + offset + lowest_bit(close)
+                        close &= close - 1
+                        if position == skips[row]:
+                            continue
+                        if not loaded:
+                            load_query(queries, row, query)
+                            loaded = True
+                        distance = point_distance(points, position, query, False)
+                        bound = offer(distances, positions, row, distance, position)
+                        needed[i] = _needed_affinity(margins, row, bound, scale)
+        for i in range(height):
+            close_list(distances, positions, first_row + i)
