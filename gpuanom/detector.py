@@ -217,17 +217,20 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call 'fit' first.")
 
-    def _to_state(self) -> State:
-        self._require_fitted()
-        state = self._state()
-        # Where and on how many cores a model runs is the loader's business, not the file's.
+    def _saved_parameters(self) -> dict[str, Any]:
+        """Where and on how many cores a model runs is the loader's business, not the file's."""
         parameters = {name: value for name, value in self.get_params().items() if name not in ("device", "n_jobs")}
         if not isinstance(parameters.get("random_state", 0), Integral):
             parameters["random_state"] = None
+        return parameters
+
+    def _to_state(self) -> State:
+        self._require_fitted()
+        state = self._state()
         names = getattr(self, "feature_names_in_", None)
         state.values |= {
             "detector": type(self).__name__,
-            "parameters": parameters,
+            "parameters": self._saved_parameters(),
             "n_features": self.n_features_in_,
             "feature_names": None if names is None else list(names),
         }

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from gpuanom.errors import ModelFileError
+from gpuanom.errors import ModelFileError, OutputError
 from gpuanom.storage import Location
 
 FORMAT_VERSION = 1
@@ -69,4 +69,18 @@ def decode(data: bytes, source: str) -> State:
 
 
 def write(state: State, path: str | PathLike[str], storage_options: dict[str, Any] | None = None) -> None:
-    Location.of(path, storage_options).write(encode(state))
+    writable(path, storage_options).write(encode(state))
+
+
+def is_safetensors(location: Location) -> bool:
+    return bool(location.fs.isfile(location.path) and location.fs.cat_file(location.path, 0, 10)[6:] == b'\0\0{"')
+
+
+def writable(path: str | PathLike[str], storage_options: dict[str, Any] | None = None) -> Location:
+    """`path`, unless a model written there would destroy something that is not a model."""
+    location = Location.of(path, storage_options)
+    if location.fs.isdir(location.path):
+        raise OutputError(f"{location} is a folder; a model is one file, such as {location / 'model.safetensors'}.")
+    if location.exists() and location.fs.size(location.path) and not is_safetensors(location):
+        raise OutputError(f"{location} exists and is not a model file, so it is not replaced.")
+    return location

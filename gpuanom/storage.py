@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,12 +12,13 @@ from typing import Any, Self
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from gpuanom.device.threads import parallel_map
 from gpuanom.errors import InputError
 
 TEMPORARY_SUFFIX = ".gpuanom-tmp"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Location:
     """A path on a file system. It pickles, so a worker reaches storage just as the client does."""
 
@@ -42,11 +44,23 @@ class Location:
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
+    def resolved(self) -> str:
+        """The path with links followed."""
+        return os.path.realpath(self.path) if self.is_local else self.path.rstrip("/")
+
     def exists(self) -> bool:
         return bool(self.fs.exists(self.path))
 
     def read(self) -> bytes:
         return bytes(self.fs.cat_file(self.path))
+
+    def remove(self) -> None:
+        """Remove the file or folder, if there is one. Unlike `fs.rm`, this never takes the path for a glob."""
+        with suppress(FileNotFoundError):
+            if self.is_local:
+                (shutil.rmtree if os.path.isdir(self.path) else os.unlink)(self.path)
+            else:
+                parallel_map(self.fs.rm_file, self.fs.find(self.path))
 
     def write(self, data: bytes, durable: bool = True) -> None:
         with self.replacing(durable) as target:

@@ -36,11 +36,19 @@ def test_saving_and_pickling_keep_everything(forest, tmp_path, device):
 
 
 def test_a_failed_save_leaves_the_old_file(forest, tmp_path, monkeypatch):
-    (tmp_path / "m").write_bytes(b"old")
+    old = saved(IsolationForest().fit(X))
+    (tmp_path / "m").write_bytes(old)
     monkeypatch.setattr("os.fsync", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         forest.save(tmp_path / "m")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [old]
+
+
+def test_saving_never_replaces_another_kind_of_file(forest, tmp_path):
+    X.to_parquet(tmp_path / "data")
+    for path, message in [(tmp_path / "data", "not a model file"), (tmp_path, "is a folder")]:
+        with pytest.raises(gpuanom.GpuanomError, match=message):
+            forest.save(path)
 
 
 @given(st.data())

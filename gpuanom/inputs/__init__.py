@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import narwhals as nw
 import numpy as np
-import pyarrow as pa
 import scipy.sparse
 from sklearn.utils import check_array
 
 from gpuanom.device import on_gpu
 from gpuanom.errors import InputError
-from gpuanom.inputs.frames import frame_rows
+from gpuanom.inputs.frames import as_frame, frame_rows
 from gpuanom.inputs.rows import MatrixRows, Rows, SparseRows
 
 __all__ = ["MatrixRows", "Rows", "as_rows", "is_dask"]
@@ -32,7 +30,7 @@ def as_rows(X: Any) -> Rows:
         return DaskRows(X)
     if type(X).__module__.partition(".")[0] == "torch":
         return _tensor_rows(X)
-    frame = _as_frame(X)
+    frame = as_frame(X)
     if frame is not None:
         if not frame.columns:
             raise InputError("X has no columns.")
@@ -45,15 +43,6 @@ def as_rows(X: Any) -> Rows:
     if X.dtype.kind not in "fiub":
         raise InputError(f"X holds {X.dtype}, not numbers.")
     return SparseRows(X) if scipy.sparse.issparse(X) else MatrixRows(X)
-
-
-def _as_frame(X: Any) -> nw.DataFrame | None:
-    if isinstance(X, pa.RecordBatch):
-        X = pa.Table.from_batches([X])
-    frame = nw.from_native(X, pass_through=True)
-    if isinstance(frame, nw.LazyFrame):
-        raise InputError("X is a lazy frame. Collect it first, or score its Parquet files with gpuanom.score.")
-    return frame if isinstance(frame, nw.DataFrame) else None
 
 
 def _device_matrix(X: Any) -> Any:

@@ -14,6 +14,15 @@ from gpuanom.inputs.rows import MatrixRows, Rows
 from gpuanom.typing import Array
 
 
+def as_frame(X: Any) -> nw.DataFrame | None:
+    if isinstance(X, pa.RecordBatch):
+        X = pa.Table.from_batches([X])
+    frame = nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise InputError("X is a lazy frame. Collect it first, or score its Parquet files with gpuanom.score.")
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
 def feature_names(labels: Sequence[Any]) -> list[str] | None:
     """Column labels as names. As in scikit-learn, labels that are not all text are mere positions."""
     return list(labels) if all(isinstance(label, str) for label in labels) else None

@@ -71,6 +71,13 @@ class MatrixRows(Rows):
         return self._wrap(result, name) if self._wrap else result
 
 
+class StagedRows(MatrixRows):
+    """A matrix that is already in a device's staging memory."""
+
+    def read(self, start: int, stop: int, device: Device) -> Array:
+        return device.put(self._matrix) if stop - start == len(self) else super().read(start, stop, device)
+
+
 class SparseRows(Rows):
     """A CSR matrix, made dense a batch at a time."""
 

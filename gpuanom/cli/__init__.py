@@ -1,0 +1,38 @@
+"""The gpuanom command. Each command imports what it needs when it runs, so that --help is quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from gpuanom.cli.demo import demo
+from gpuanom.cli.inspect import inspect
+from gpuanom.cli.jobs import fit, score
+from gpuanom.errors import GpuanomError
+from gpuanom.version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (score, fit, inspect, demo):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gpuanom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Find the anomalies in very large Parquet tables, on GPUs and CPUs."""
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        app(prog_name="gpuanom")
+    except (GpuanomError, ValueError, OSError) as error:  # scikit-learn reports a bad parameter as a ValueError
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,71 @@
+"""gpuanom inspect."""
+
+from typing import Annotated, Any
+
+from typer import Argument
+
+import gpuanom
+from gpuanom.cli import options as o
+
+_FILES_SHOWN = 10
+
+
+def inspect(
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...|FILE|OUT", help="Parquet data, a model or a job's output.")
+    ],
+    where: o.Where = None,
+    columns: o.Columns = None,
+    exclude: o.Exclude = None,
+    storage_options: o.StorageOptions = None,
+) -> None:
+    """Describe a dataset and what a job would do with each column, a model file, or a job's output."""
+    fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
+    from gpuanom.cli.summary import say, show_job, show_model
+    from gpuanom.jobs.manifest import read_manifest
+    from gpuanom.jobs.output import MODEL, SUCCESS, WORK
+    from gpuanom.jobs.score import ScoreResult
+    from gpuanom.model_file import is_safetensors
+    from gpuanom.storage import Location
+
+    first = Location.of(inputs[0], storage)
+    manifest = read_manifest(first)
+    if is_safetensors(first):
+        show_model(gpuanom.load(inputs[0], storage_options=storage))
+    elif manifest and (first / SUCCESS).exists():
+        model = gpuanom.load(str(first / MODEL), storage_options=storage)
+        say(f"A finished job on {', '.join(manifest['sources'])}, by gpuanom {manifest['gpuanom']}.")
+        show_model(model)
+        show_job(ScoreResult(first, manifest, model))
+    elif manifest or (first / WORK).exists():
+        say("An unfinished job. Repeat its command to resume it.")
+    else:
+        _show_dataset(inputs, storage, where, fitting)
+
+
+def _show_dataset(inputs: list[str], storage: dict[str, Any], where: str | None, fitting: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    from gpuanom.cli.summary import plural, say
+    from gpuanom.jobs.fit import FitOptions
+    from gpuanom.jobs.progress import printable
+    from gpuanom.tables.dataset import open_dataset
+    from gpuanom.tables.roles import FEATURE
+
+    dataset = open_dataset(inputs, storage, where)
+    files = dataset.listing.files
+    say(
+        f"{plural(len(files), 'file')}, {sum(file.size for file in files) / 1e6:,.1f} MB; "
+        f"{plural(dataset.n_rows, 'row')} to read in {plural(len(dataset.row_groups), 'row group')}."
+    )
+    notes = ["ruled out by --where" if rows is None else plural(rows, "row") for rows in dataset.file_rows]
+    listed = [f"{file.name}: {note}" for file, note in zip(files, notes, strict=True)]
+    for lines in (listed, [f"{name}: skipped ({reason})" for name, reason in dataset.listing.skipped.items()]):
+        for line in lines[:_FILES_SHOWN] + [f"and {len(lines) - _FILES_SHOWN:,} more"] * (len(lines) > _FILES_SHOWN):
+            say(f"  {line}")
+    table = Table("column", "type", "use", box=None)
+    for name, role in FitOptions(**fitting).roles(dataset).items():
+        use = role if role == FEATURE else f"not scored: {role}"
+        table.add_row(printable(name), printable(str(dataset.columns[name].type)), use)
+    Console().print(table)

@@ -1,0 +1,69 @@
+"""gpuanom score and gpuanom fit."""
+
+from typing import Annotated
+
+from typer import Option
+
+import gpuanom
+from gpuanom.cli import options as o
+
+
+def score(
+    inputs: o.Inputs,
+    output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The folder or URL to write.")],
+    model: Annotated[str | None, Option(metavar="FILE", help="Use a model from gpuanom fit.")] = None,
+    where: o.Where = None,
+    keep: Annotated[list[str] | None, Option(metavar="A,B|all", help="Copy these columns beside the scores.")] = None,
+    top: Annotated[int, Option(metavar="N", help="Write this many of the strangest rows whole.")] = 200,
+    report: Annotated[bool, Option(help="Write report.html.")] = True,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the job in OUT.")] = False,
+    storage_options: o.StorageOptions = None,
+    detector: o.Detector = None,
+    params: o.Params = None,
+    columns: o.Columns = None,
+    exclude: o.Exclude = None,
+    contamination: o.Contamination = None,
+    seed: o.Seed = None,
+    reference_rows: o.ReferenceRows = None,
+    pca: o.Pca = None,
+    device: o.Device = "auto",
+    cluster: o.Cluster = None,
+) -> None:
+    """Score every row. If the job is stopped, the same command resumes it."""
+    fitting = o.fit_options(locals())
+    from gpuanom.cli.summary import show_job
+
+    shown = {"top": top, "report": report, "keep": o.names(keep), "progress": True}
+    placed = {"device": device, "cluster": cluster, "storage_options": o.pairs(storage_options)}
+    show_job(gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting))
+
+
+def fit(
+    inputs: o.Inputs,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The model file to write.")],
+    where: o.Where = None,
+    storage_options: o.StorageOptions = None,
+    detector: o.Detector = None,
+    params: o.Params = None,
+    columns: o.Columns = None,
+    exclude: o.Exclude = None,
+    contamination: o.Contamination = None,
+    seed: o.Seed = None,
+    reference_rows: o.ReferenceRows = None,
+    pca: o.Pca = None,
+    device: o.Device = "auto",
+    cluster: o.Cluster = None,
+) -> None:
+    """Fit a model on a sample of the rows, for gpuanom score --model."""
+    fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
+    from gpuanom.cli.summary import say, show_model
+    from gpuanom.jobs.progress import ProgressBar
+    from gpuanom.model_file import writable
+
+    writable(output, storage)
+    with ProgressBar() as bar:
+        bar.stage("Fitting")
+        model = gpuanom.fit(inputs, where=where, device=device, cluster=cluster, storage_options=storage, **fitting)
+    model.save(output, storage)
+    show_model(model)
+    say(f"Wrote {output}")

@@ -1,0 +1,63 @@
+"""The options that several commands share."""
+
+import ast
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+_FITTING, _RUNNING = "Fitting", "Where it runs"
+
+Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Parquet files, folders, globs or URLs.")]
+Where = Annotated[str | None, Option(metavar="EXPR", help='Only these rows, as in "year = 2023 and fare > 0".')]
+StorageOptions = Annotated[list[str] | None, Option("--storage-option", metavar="NAME=VALUE", help="For fsspec.")]
+
+
+def _fitting(metavar: str, text: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=text, rich_help_panel=_FITTING)
+
+
+Detector = Annotated[str | None, _fitting("NAME", "iforest (the default), eif, lof, kde, glosh or knn.")]
+Params = Annotated[list[str] | None, _fitting("NAME=VALUE", "A parameter of the detector.", "--param")]
+Columns = Annotated[list[str] | None, _fitting("A,B", "Score exactly these columns (names or globs).")]
+Exclude = Annotated[list[str] | None, _fitting("GLOB", "Do not score these columns.")]
+Contamination = Annotated[str | None, _fitting("SHARE", "The share of rows to flag (0.01 by default), or auto.")]
+Seed = Annotated[int | None, _fitting("N", "Decides the sample and the trees (0 by default).")]
+ReferenceRows = Annotated[str | None, _fitting("N|all", "Rows that a neighbour detector compares with (262144).")]
+Pca = Annotated[int | None, _fitting("N", "Give a neighbour detector N principal components.")]
+
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="What computes the scores.", rich_help_panel=_RUNNING)]
+Cluster = Annotated[
+    str | None,
+    Option(
+        metavar="local|cuda|none|ADDRESS",
+        help="A Dask cluster to start or join. cuda is the default with several GPUs.",
+        rich_help_panel=_RUNNING,
+    ),
+]
+
+
+def value_of(text: str) -> Any:
+    """A number, boolean, None or other literal if `text` spells one, else the text."""
+    words = {"true": True, "false": False, "none": None}
+    try:
+        return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def pairs(texts: list[str] | None) -> dict[str, Any]:
+    for text in texts or ():
+        if "=" not in text:
+            raise BadParameter(f"{text!r} is not NAME=VALUE.")
+    return {name: value_of(value) for name, value in (text.split("=", 1) for text in texts or ())}
+
+
+def names(texts: list[str] | None) -> list[str] | None:
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()] if texts else None
+
+
+def fit_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that decide a model and were given, as `gpuanom.fit` takes them."""
+    parsers: dict[str, Any] = {"detector": str, "params": pairs, "columns": names, "exclude": names, "seed": int}
+    parsers |= {"contamination": value_of, "reference_rows": value_of, "pca": int}
+    return {name: parse(arguments[name]) for name, parse in parsers.items() if arguments.get(name) not in (None, [])}

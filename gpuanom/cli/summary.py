@@ -1,0 +1,59 @@
+"""What the commands print about a model or a job."""
+
+from typing import Any
+
+from rich.console import Console
+
+from gpuanom.jobs.model import TableModel
+from gpuanom.jobs.output import REPORT
+from gpuanom.jobs.progress import printable, roles_table
+from gpuanom.jobs.score import ScoreResult
+
+_TOP_ROWS_SHOWN = 5
+
+
+def say(text: str = "") -> None:
+    Console().print(printable(text), soft_wrap=True)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def show_model(model: Any) -> None:
+    if not isinstance(model, TableModel):
+        say(f"A fitted {' '.join(repr(model).split())} for {plural(model.n_features_in_, 'column')}.")
+        say(f"Threshold: anomaly score {-model.offset_:.6g}.")
+        return
+    say(f"A table model: {' '.join(repr(model.detector).split())}, fitted on {plural(model.sample_rows, 'row')}.")
+    say(f"Threshold: anomaly score {model.threshold:.6g}, which flags {model.expected_share:.2%} of those rows.")
+    Console().print(roles_table(model.roles))
+
+
+def show_job(result: ScoreResult) -> None:
+    manifest = result.manifest
+    rows, seconds, units = manifest["rows"], manifest["seconds"], manifest["units"]
+    say(
+        f"Scored {plural(result.rows, 'row')} of {plural(len(manifest['inputs']), 'file')} with "
+        f"{manifest['model']['detector']} on {' and '.join(manifest['devices'])} in {sum(seconds.values()):.1f} s "
+        f"({', '.join(f'{stage} {value:.1f}' for stage, value in seconds.items()).replace('_', ' ')})."
+    )
+    if units["resumed"]:
+        say(f"Resumed: {units['resumed']:,} of {plural(units['all'], 'part')} were already done.")
+    if empty := [name for name, reason in manifest["skipped_files"].items() if reason == "empty"]:
+        say(f"Skipped {plural(len(empty), 'zero-byte file')}, such as {empty[0]}.")
+    share = result.flagged / max(result.rows, 1)
+    say(f"Flagged {plural(result.flagged, 'row')} ({share:.2%}) above {result.model.threshold:.4g}.")
+    if rows["unscored"]:
+        say(f"{plural(rows['unscored'], 'row')} had every feature missing and got a null score.")
+    if manifest["moved_columns"]:
+        say(f"That is far more than the {result.model.expected_share:.2%} at fitting. These columns moved:")
+    for moved in manifest["moved_columns"]:
+        say(f"  {moved['column']}: {moved['change']}")
+    for row in (
+        result.top.slice(0, _TOP_ROWS_SHOWN).select(["rank", "anomaly_score", "source_file", "source_row"]).to_pylist()
+    ):
+        say(f"{row['rank']:>3}. {row['anomaly_score']:.4g}  {row['source_file']}, row {row['source_row']}")
+    say(f"Scores: {result.scores}")
+    if REPORT in manifest["files"]:
+        say(f"Report: {result.folder / REPORT}")

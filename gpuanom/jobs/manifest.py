@@ -1,0 +1,97 @@
+"""manifest.json: what a job read, with what model and options, where, how fast, and what came of it."""
+
+import hashlib
+import json
+from collections import Counter
+from typing import Any
+
+from gpuanom.errors import OutputError
+from gpuanom.jobs import tally as columns
+from gpuanom.jobs.model import TableModel
+from gpuanom.jobs.tally import Tally
+from gpuanom.storage import Location
+from gpuanom.tables.dataset import Dataset
+from gpuanom.tables.drift import moved_columns
+from gpuanom.version import __version__
+
+MANIFEST = "manifest.json"
+FORMAT, FORMAT_VERSION = "gpuanom job", 1
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Changes if a file is added, removed, renamed or rewritten."""
+    digest = hashlib.sha256()
+    for file in dataset.listing.files:
+        digest.update(json.dumps([str(file.location), file.name, file.size, file.version]).encode())
+    return digest.hexdigest()
+
+
+def describe_model(model: TableModel) -> dict[str, Any]:
+    return {
+        "detector": type(model.detector).__name__,
+        "parameters": model.detector._saved_parameters(),
+        "features": model.features,
+        "principal_components": None if model.components is None else model.components.shape[1],
+        "threshold": model.threshold,
+        "expected_share": model.expected_share,
+        "sample_rows": model.sample_rows,
+    }
+
+
+def describe_job(dataset: Dataset, model: TableModel, roles: dict[str, str], tally: Tally) -> dict[str, Any]:
+    """The manifest's account of the inputs, the model and the rows."""
+    written, flagged = tally.total(columns.ROWS), tally.total(columns.FLAGGED)
+    counted = ("rows_written", "flagged", "unscored", "missing_cells")
+    inputs = [
+        {"file": file.name, "bytes": file.size, "version": file.version, "rows": rows}
+        | dict(zip(counted, line, strict=True))
+        for file, rows, line in zip(dataset.listing.files, dataset.file_rows, tally.files[:, 1:].tolist(), strict=True)
+    ]
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "gpuanom": __version__,
+        "sources": list(map(str, dataset.listing.inputs)),
+        "rows": {
+            "read": dataset.n_rows,
+            "written": written,
+            "flagged": flagged,
+            "unscored": tally.total(columns.UNSCORED),
+        },
+        "model": describe_model(model),
+        "columns": roles,
+        "moved_columns": moved_columns(
+            model.features, model.profile, model.expected_share, tally.normal_counts, tally.flagged_counts, written
+        ),
+        "devices": sorted(tally.devices),
+        "thread_seconds": rounded(tally.seconds),
+        "skipped_files": dataset.listing.skipped,
+        "inputs": inputs,
+    }
+
+
+def rounded(seconds: Counter[str]) -> dict[str, float]:
+    return {stage: round(value, 4) for stage, value in seconds.items()}
+
+
+def write_manifest(folder: Location, manifest: dict[str, Any]) -> None:
+    """A line for each key: readable, yet quick to write for 100,000 files."""
+    lines = (f" {json.dumps(key)}: {json.dumps(value, default=_plain)}" for key, value in manifest.items())
+    (folder / MANIFEST).write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def _plain(number: Any) -> Any:
+    return number.item()
+
+
+def read_manifest(folder: Location) -> dict[str, Any] | None:
+    """None if the folder has no manifest of ours."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        return None
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise OutputError(f"{folder} was written by gpuanom {manifest['gpuanom']}, in a later format. Upgrade gpuanom.")
+    return manifest

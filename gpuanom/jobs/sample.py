@@ -1,0 +1,97 @@
+"""The fitting sample, and any other chosen rows, read by a job's executor."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from gpuanom.device import CPU
+from gpuanom.errors import InputError
+from gpuanom.jobs.executor import Executor, heartbeat
+from gpuanom.sampling import Population, keys
+from gpuanom.tables.dataset import Dataset, Piece
+from gpuanom.tables.reading import Batch, Reader
+
+# Reading a row costs reading its row group, so a sample keeps to this many once they hold plenty of rows.
+MOST_SAMPLED_GROUPS = 1000
+_ROWS_A_SAMPLED_ROW = 16
+_GROUPS, _ROWS = 100, 101  # sequences of the seed that no detector uses
+_TASK_ROWS, _TASK_PIECES = 1 << 18, 64
+
+# A row group, and which of the rows that the reader yields from it are wanted, ascending.
+Wanted = tuple[Piece, np.ndarray]
+
+
+def sample_rows(
+    dataset: Dataset, reader: Reader, size: int | None, seed: int, executor: Executor
+) -> tuple[np.ndarray, pa.Table]:
+    """The features and carried columns of `size` rows (None for all), uniform over those that `--where` keeps."""
+    groups = dataset.row_groups if size is None else _sampled_groups(dataset.row_groups, size, seed)
+    counts = _kept_counts(reader, groups, executor)
+    if size is not None and counts.sum() < size and len(groups) < len(dataset.row_groups):
+        groups = dataset.row_groups  # a narrow --where: the rows may be anywhere
+        counts = _kept_counts(reader, groups, executor)
+    if not (total := int(counts.sum())):
+        raise InputError(f"No row of {dataset.listing.inputs[0]} matches --where.")
+    positions = np.sort(Population(total).sample(keys(seed, _ROWS, 0, 1), size or total)[0])
+    starts = np.cumsum(counts) - counts
+    parts = np.split(positions, np.searchsorted(positions, starts[1:]))
+    wanted = [(group, part - start) for group, part, start in zip(groups, parts, starts, strict=True) if len(part)]
+    return take_rows(reader, wanted, executor)
+
+
+def take_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor) -> tuple[np.ndarray, pa.Table]:
+    matrices, tables = zip(*executor.map(_take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
+    return np.concatenate(matrices), pa.concat_tables(tables)
+
+
+def _sampled_groups(groups: list[Piece], size: int, seed: int) -> list[Piece]:
+    order = np.argsort(keys(seed, _GROUPS, 0, len(groups)))
+    enough = np.searchsorted(np.cumsum([groups[index].n_rows for index in order]), _ROWS_A_SAMPLED_ROW * size) + 1
+    return [groups[index] for index in np.sort(order[: max(MOST_SAMPLED_GROUPS, int(enough))])]
+
+
+def _tasks(items: Sequence, pieces: Sequence[Piece]) -> list[list]:
+    tasks: list[list] = []
+    rows = _TASK_ROWS
+    for item, piece in zip(items, pieces, strict=True):
+        if rows >= _TASK_ROWS or len(tasks[-1]) >= _TASK_PIECES:
+            tasks, rows = [*tasks, []], 0
+        tasks[-1].append(item)
+        rows += piece.n_rows
+    return tasks
+
+
+def _kept_counts(reader: Reader, groups: list[Piece], executor: Executor) -> np.ndarray:
+    if reader.where is None:
+        return np.array([group.n_rows for group in groups])
+    tests_only = replace(reader, features=(), carried=())
+    return np.array(list(chain.from_iterable(executor.map(_count, tests_only, _tasks(groups, groups)))))
+
+
+def _count(reader: Reader, groups: list[Piece]) -> list[int]:
+    return [sum(len(batch.positions) for batch in reader.batches([group])) for group in groups]
+
+
+def _take(reader: Reader, wanted: list[Wanted]) -> tuple[np.ndarray, pa.Table]:
+    batches = [batch for piece, indices in wanted for batch in _picked(reader, piece, indices)]
+    carried = [pa.chunked_array(chunks) for chunks in zip(*(batch.carried for batch in batches), strict=True)]
+    X = reader.matrix(batches, CPU)[0] if reader.features else np.empty((0, 0))
+    return np.ascontiguousarray(X), pa.table(carried, names=[column.name for column in reader.carried])
+
+
+def _picked(reader: Reader, piece: Piece, indices: np.ndarray) -> Iterator[Batch]:
+    start = 0
+    for batch in reader.batches([piece]):
+        heartbeat(0)
+        stop = start + len(batch.positions)
+        inside = indices[np.searchsorted(indices, start) : np.searchsorted(indices, stop)] - start
+        if len(inside):
+            arrays = [*batch.features, *batch.carried]
+            taken = pa.record_batch(arrays, names=[""] * len(arrays)).take(inside).columns
+            yield Batch(piece, batch.positions[inside], taken[: len(batch.features)], taken[len(batch.features) :])
+        if stop > indices[-1]:
+            return
+        start = stop

@@ -1,0 +1,236 @@
+"""Scoring a dataset into an output folder."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from numbers import Integral
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gpuanom import catalog, model_file
+from gpuanom.device import choose_device
+from gpuanom.errors import InputError, OutputError
+from gpuanom.jobs.executor import Executor, open_executor
+from gpuanom.jobs.fit import FitOptions, as_names, fit_dataset
+from gpuanom.jobs.lock import locked
+from gpuanom.jobs.manifest import describe_job, fingerprint, read_manifest, rounded, write_manifest
+from gpuanom.jobs.model import TableModel
+from gpuanom.jobs.output import MODEL, SCORES, TOP_PARQUET, Output, refuse_overlap
+from gpuanom.jobs.progress import Progress
+from gpuanom.jobs.results import result_files, write_results
+from gpuanom.jobs.tally import ROWS, Tally
+from gpuanom.jobs.top import top_rows
+from gpuanom.jobs.unit import Unit, Work, plan_units, score_unit, timed
+from gpuanom.storage import Location
+from gpuanom.tables.dataset import Dataset, open_dataset
+from gpuanom.tables.listing import Inputs, Url
+from gpuanom.tables.reading import Reader
+from gpuanom.tables.roles import FEATURE, matching
+from gpuanom.version import __version__
+
+MOST_TOP_ROWS = 100_000
+
+
+@dataclass(frozen=True, repr=False)
+class ScoreResult:
+    """A finished job.
+
+    Attributes
+    ----------
+    rows, flagged : int
+        Rows written, and those of them above the threshold.
+    scores : str
+        The path or URL of the folder of scores.
+    top : pyarrow.Table
+        The strangest rows, whole.
+    model : TableModel
+    manifest : dict
+    """
+
+    folder: Location
+    manifest: dict[str, Any]
+    model: TableModel
+
+    @property
+    def rows(self) -> int:
+        return self.manifest["rows"]["written"]
+
+    @property
+    def flagged(self) -> int:
+        return self.manifest["rows"]["flagged"]
+
+    @property
+    def scores(self) -> str:
+        return str(self.folder / SCORES)
+
+    @property
+    def top(self) -> pa.Table:
+        return pq.ParquetFile(pa.BufferReader((self.folder / TOP_PARQUET).read())).read()
+
+    def __repr__(self) -> str:
+        return f"ScoreResult({str(self.folder)!r}, rows={self.rows}, flagged={self.flagged})"
+
+
+def score(
+    inputs: Inputs,
+    output: Url,
+    *,
+    model: TableModel | Url | None = None,
+    where: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    top: int = 200,
+    report: bool = True,
+    overwrite: bool = False,
+    device: str = "auto",
+    client: Any = None,
+    cluster: str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    progress: Progress | bool = False,
+    **options: Any,
+) -> ScoreResult:
+    """Score every row of Parquet data into the folder `output`. After a failure, the same call resumes.
+
+    Parameters
+    ----------
+    inputs, where, device, client, cluster, storage_options
+        As for `fit`.
+    output : path or URL
+    model : TableModel, path or URL, optional
+        Without one, a model is fitted first, with any of `fit`'s options.
+    keep : list of str or "all", optional
+        Names or globs of columns to copy beside the scores.
+    top : int, default=200
+        How many of the strangest rows to write whole.
+    report : bool, default=True
+        Whether to write report.html.
+    overwrite : bool, default=False
+        Whether to replace a finished job, or a different unfinished one.
+    progress : bool, default=False
+        Whether to show a progress bar.
+    """
+    if not (isinstance(top, Integral) and 0 <= top <= MOST_TOP_ROWS):
+        raise InputError(f"--top must be a whole number from 0 to {MOST_TOP_ROWS:,}, not {top!r}.")
+    fitting, saved = FitOptions(**options), _saved_model(model, options, storage_options)
+    fitting.new_detector(device)
+    if device == "cuda" and client is None and cluster in (None, "none"):
+        choose_device(device)
+    folder, seconds = Location.of(output, storage_options), Counter[str]()
+    with Progress.of(progress) as shown, _storage_errors(folder):
+        shown.stage("Reading footers")
+        with timed(seconds, "plan"):
+            dataset = open_dataset(inputs, storage_options, where)
+            refuse_overlap(folder, dataset.listing)
+            kept = _kept_columns(dataset, as_names(keep) or [])
+        identity = {"gpuanom": __version__, "inputs": fingerprint(dataset), "where": where, "keep": kept}
+        identity |= {"top": int(top), "report": bool(report)}
+        identity |= {"model": hashlib.sha256(saved).hexdigest()} if saved else asdict(fitting)
+        with locked(folder):
+            out = Output(folder, identity, overwrite)
+            if not out.only_needs_publishing:
+                with open_executor(client, cluster, device) as executor:
+                    _Job(dataset, out, executor, shown, seconds, device, identity).run(saved, fitting)
+            manifest = read_manifest(folder) or {}
+            out.publish(manifest["files"])
+            return ScoreResult(folder, manifest, catalog.from_bytes((folder / MODEL).read(), device, MODEL))
+
+
+@dataclass
+class _Job:
+    dataset: Dataset
+    out: Output
+    executor: Executor
+    shown: Progress
+    seconds: Counter[str]
+    device: str
+    identity: dict[str, Any]
+
+    def run(self, saved: bytes | None, fitting: FitOptions) -> None:
+        """Everything up to the manifest. An earlier job's output stays until this one is known to be sound."""
+        dataset, out, executor, report = self.dataset, self.out, self.executor, self.identity["report"]
+        executor.require_access(dataset.row_groups[0].file.location, out.folder)
+        saved = out.model.read() if out.resumes else saved or self._fit(fitting)
+        model = catalog.from_bytes(saved, self.device, "The model")
+        features = [dataset.match(name, "The model") for name in model.features]
+        dataset.require_numbers(features)
+        reasons = {name.casefold(): role for name, role in model.roles.items() if role != FEATURE}
+        roles = {name: reasons.get(name.casefold(), "not in the model") for name in dataset.columns}
+        roles |= dict.fromkeys(features, FEATURE)
+        self.shown.columns(roles)
+        reader = Reader.of(dataset, features, self.identity["keep"])
+        units = plan_units(dataset, reader)
+        if not out.resumes:
+            out.begin(saved, units, result_files(report))
+        with timed(self.seconds, "score"):
+            work = Work(model, reader, self.device, dataset.n_rows, self.identity["top"], out.scores, out.receipts)
+            tally, redone = self._score(work, units)
+        self.shown.stage("Collecting the strangest rows")
+        with timed(self.seconds, "top_rows"):
+            top = top_rows(dataset, features, model, tally, executor)
+        manifest = describe_job(dataset, model, roles, tally)
+        manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
+        manifest["seconds"] = rounded(self.seconds)
+        with timed(self.seconds, "report"):
+            write_results(out.folder, top, model, tally, manifest, report)
+        (out.folder / MODEL).write(saved)
+        manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "files": out.files}
+        write_manifest(out.folder, manifest)
+
+    def _fit(self, fitting: FitOptions) -> bytes:
+        self.shown.stage("Fitting")
+        with timed(self.seconds, "fit"):
+            device = self.executor.fitting_device(self.device)
+            return model_file.encode(fit_dataset(self.dataset, fitting, device, self.executor)._to_state())
+
+    def _score(self, work: Work, units: list[Unit]) -> tuple[Tally, int]:
+        tally = Tally.empty(range(len(self.dataset.listing.files)), len(work.model.features))
+        todo = self.out.collect_finished(units, lambda own: tally.add(own, work.top))
+        todo.sort(key=lambda unit: -unit.n_rows.bit_length())  # a giant row group must not start last
+        unshown = [unit.n_rows for unit in todo]
+        self.shown.stage("Scoring", work.n_rows, work.n_rows - sum(unshown))
+
+        def on_rows(index: int, rows: int) -> None:
+            unshown[index] -= rows
+            self.shown.advance(rows)
+
+        def on_result(index: int, own: Tally) -> None:
+            tally.add(own, work.top)
+            on_rows(index, unshown[index])
+
+        self.executor.run(score_unit, work, todo, on_result, on_rows)
+        if self.dataset.where is None and tally.total(ROWS) != work.n_rows:
+            raise OutputError(f"{work.n_rows:,} rows were read but {tally.total(ROWS):,} written; use --overwrite.")
+        return tally, len(todo)
+
+
+def _saved_model(model: TableModel | Url | None, options: dict[str, Any], storage_options: Any) -> bytes | None:
+    if model is None:
+        return None
+    if options:
+        flags = ", ".join(f"--{name.replace('_', '-').replace('params', 'param')}" for name in options)
+        raise InputError(f"{flags} cannot change a saved model. Leave out --model, or refit with gpuanom fit.")
+    loaded = catalog.load(model, "auto", storage_options) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(loaded, TableModel):
+        raise InputError(f"A job needs a table model from gpuanom fit, not a bare {type(loaded).__name__}.")
+    return model_file.encode(loaded._to_state())
+
+
+def _kept_columns(dataset: Dataset, keep: list[str]) -> list[str]:
+    """Without partition keys: the output's folders carry those, and readers refuse a key that is in both places."""
+    names = list(dataset.columns) if keep == ["all"] else matching(dataset, keep, "--keep")
+    return [name for name in names if not dataset.columns[name].is_partition]
+
+
+@contextmanager
+def _storage_errors(folder: Location) -> Iterator[None]:
+    """Reading reports its own errors, so any that is left came from writing."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write to {folder}: {error}. Once that is mended, the same command resumes."
+        ) from error

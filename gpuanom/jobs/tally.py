@@ -1,0 +1,134 @@
+"""What a job learns besides the scores: counts, histograms and the strangest rows, in bounded memory."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from numba import njit
+
+from gpuanom import model_file
+from gpuanom.jobs.model import TableModel
+from gpuanom.model_file import State
+from gpuanom.tables.profile import BINS, histograms
+from gpuanom.tables.reading import Batch
+
+SCORE_BINS = 80
+# The columns of `Tally.files`.
+FILE, ROWS, FLAGGED, UNSCORED, MISSING_CELLS = range(5)
+
+
+@dataclass
+class Tally:
+    """Tallies add up, in any order, to the same result."""
+
+    files: np.ndarray  # int64 (files, 5), with a line for each file that may be added
+    score_counts: np.ndarray  # SCORE_BINS equal bins over the model's score range, then one for all above it
+    normal_counts: np.ndarray  # the profile's histograms over an even subsample of the rows not flagged
+    flagged_counts: np.ndarray  # the same over all flagged rows
+    top_scores: np.ndarray
+    top_places: np.ndarray  # int64 (rows, 2): the file's index and the position in it
+    top_values: np.ndarray  # float64 (rows, features)
+    seconds: Counter[str] = field(default_factory=Counter)
+    devices: set[str] = field(default_factory=set)
+    part_bytes: int = 0
+
+    @classmethod
+    def empty(cls, file_indices: Iterable[int], n_features: int) -> Self:
+        indices = sorted(set(file_indices))
+        files = np.zeros((len(indices), 5), np.int64, "F")
+        files[:, FILE] = indices
+        counts = np.zeros((2, n_features, BINS + 3), np.int64)
+        top = np.empty(0), np.empty((0, 2), np.int64), np.empty((0, n_features))
+        return cls(files, np.zeros(SCORE_BINS + 1, np.int64), *counts, *top)
+
+    @classmethod
+    def of(
+        cls, batches: Sequence[Batch], X: np.ndarray, scores: np.ndarray, missing: np.ndarray, model: TableModel,
+        stride: int, top: int, top_floor: float,
+    ) -> Self:  # fmt: skip
+        """Of one scored matrix. Only rows that score above `top_floor` are offered for the top."""
+        ends = np.cumsum([len(batch.positions) for batch in batches])
+        low, high = model.score_range
+        files, score_counts, normal, flagged, best = _scan(
+            scores, missing, ends, model.threshold, low, high, stride, top_floor
+        )
+        files[:, FILE] = [batch.piece.file_index for batch in batches]
+        if len(best) > top:
+            least = np.partition(scores[best], -top)[-top] if top else np.inf
+            best = best[scores[best] >= least]
+            best = best[np.argsort(-scores[best], kind="stable")[:top]]
+        owners = np.searchsorted(ends, best, "right")
+        positions = batches[0].positions if len(batches) == 1 else np.concatenate([b.positions for b in batches])
+        places = np.column_stack([files[owners, FILE], positions[best]])
+        counts = (histograms(X, rows, model.profile.low, model.profile.high) for rows in (normal, flagged))
+        return cls(files, score_counts, *counts, scores[best], places, X[best].astype(np.float64))  # type: ignore[misc]
+
+    def add(self, other: "Tally", top: int) -> None:
+        np.add.at(
+            self.files[:, ROWS:], np.searchsorted(self.files[:, FILE], other.files[:, FILE]), other.files[:, ROWS:]
+        )
+        self.score_counts += other.score_counts
+        self.normal_counts += other.normal_counts
+        self.flagged_counts += other.flagged_counts
+        self.seconds.update(other.seconds)
+        self.devices |= other.devices
+        if len(other.top_scores):
+            scores = np.concatenate([self.top_scores, other.top_scores])
+            places = np.concatenate([self.top_places, other.top_places])
+            order = np.lexsort((places[:, 1], places[:, 0], -scores))[:top]
+            self.top_scores, self.top_places = scores[order], places[order]
+            self.top_values = np.concatenate([self.top_values, other.top_values])[order]
+
+    def top_floor(self, top: int) -> float:
+        """What a later row must beat to enter the top."""
+        return np.inf if not top else -np.inf if len(self.top_scores) < top else float(self.top_scores[-1])
+
+    def total(self, column: int) -> int:
+        return int(self.files[:, column].sum())
+
+    def encode(self) -> bytes:
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        values = {"seconds": self.seconds, "devices": sorted(self.devices), "part_bytes": self.part_bytes}
+        return model_file.encode(State(arrays, values))
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        state = model_file.decode(data, "A receipt")
+        del state.arrays["header"]
+        values = state.values
+        return cls(
+            **state.arrays,
+            seconds=Counter(values["seconds"]),
+            devices=set(values["devices"]),
+            part_bytes=values["part_bytes"],
+        )
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def _scan(
+    scores: np.ndarray, missing: np.ndarray, ends: np.ndarray, threshold: float, low: float, high: float,
+    stride: int, top_floor: float,
+) -> tuple[np.ndarray, ...]:  # fmt: skip
+    files, counts = np.zeros((len(ends), 5), np.int64), np.zeros(SCORE_BINS + 1, np.int64)
+    flagged, best = np.empty(len(scores), np.int32), np.empty(len(scores), np.int32)
+    n_flagged, n_best, start, scale = 0, 0, 0, SCORE_BINS / (high - low)
+    for batch, stop in enumerate(ends):
+        flagged_before, unscored = n_flagged, 0
+        for row in range(start, stop):
+            score = scores[np.uint64(row)]
+            if score != score:
+                unscored += 1
+                continue
+            place = (score - low) * scale
+            counts[np.uint32(max(place, 0.0) if place < SCORE_BINS else SCORE_BINS)] += 1
+            if score > threshold:
+                flagged[n_flagged], n_flagged = row, n_flagged + 1
+            if score > top_floor:
+                best[n_best], n_best = row, n_best + 1
+        files[batch, ROWS], files[batch, FLAGGED] = stop - start, n_flagged - flagged_before
+        files[batch, UNSCORED], files[batch, MISSING_CELLS] = unscored, missing[start:stop].sum()
+        start = stop
+    every = np.arange(0, len(scores), stride)
+    return files, counts, every[~(scores[every] > threshold)], flagged[:n_flagged].astype(np.int64), best[:n_best]

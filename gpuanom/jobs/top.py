@@ -1,0 +1,57 @@
+"""The strangest rows, whole."""
+
+from bisect import bisect_right
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+
+from gpuanom.jobs.executor import Executor
+from gpuanom.jobs.model import TableModel
+from gpuanom.jobs.sample import take_rows
+from gpuanom.jobs.tally import Tally
+from gpuanom.tables.dataset import Dataset
+from gpuanom.tables.reading import Reader
+from gpuanom.tables.writing import output_names
+
+
+def top_rows(dataset: Dataset, features: list[str], model: TableModel, tally: Tally, executor: Executor) -> pa.Table:
+    """By rank. Features come from the scoring pass; other columns are fetched for these rows alone."""
+    columns = {
+        name: pa.array(values, from_pandas=True).cast(dataset.columns[name].type)
+        for name, values in zip(features, tally.top_values.T, strict=True)
+        if _survives_a_double(dataset.columns[name].type, values)
+    }
+    columns |= _fetch(dataset, [name for name in dataset.columns if name not in columns], tally.top_places, executor)
+    files, positions = tally.top_places.T
+    ours = {
+        "rank": np.arange(1, len(files) + 1),
+        "anomaly_score": tally.top_scores,
+        "is_anomaly": tally.top_scores > model.threshold,
+        "source_file": pa.array([dataset.listing.files[index].name for index in files], pa.string()),
+        "source_row": positions,
+    }
+    names = list(dataset.columns)
+    return pa.table(ours | {output: columns[name] for output, name in zip(output_names(names), names, strict=True)})
+
+
+def _survives_a_double(kind: pa.DataType, values: np.ndarray) -> bool:
+    if pa.types.is_floating(kind):
+        return not np.isnan(values).any()  # which may have been a null
+    return (pa.types.is_integer(kind) or kind == pa.bool_()) and not (np.abs(values) >= 2**53).any()
+
+
+def _fetch(dataset: Dataset, names: list[str], places: np.ndarray, executor: Executor) -> dict[str, pa.ChunkedArray]:
+    if not (names and len(places)):
+        return {name: pa.chunked_array([], dataset.columns[name].type) for name in names}
+    groups, order = dataset.row_groups, np.lexsort(places.T[::-1])
+
+    def group_of(place: list[int]) -> int:
+        return bisect_right(groups, place, key=lambda group: [group.file_index, group.first_row]) - 1
+
+    wanted = [
+        (groups[index], np.array([row for _, row in own]) - groups[index].first_row)
+        for index, own in groupby(places[order].tolist(), group_of)
+    ]
+    _, table = take_rows(Reader.of(dataset, (), names, filtered=False), wanted, executor)
+    return dict(zip(names, table.take(np.argsort(order)).columns, strict=True))

@@ -1,0 +1,136 @@
+"""The one unit of work, under threads or Dask: score these row groups into this file."""
+
+import posixpath
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from gpuanom.batches import map_batches
+from gpuanom.device import choose_device
+from gpuanom.device.threads import pipelined, prefetched, thread_count, thread_limit
+from gpuanom.inputs.rows import StagedRows
+from gpuanom.jobs.executor import heartbeat
+from gpuanom.jobs.model import TableModel
+from gpuanom.jobs.tally import Tally
+from gpuanom.storage import Location
+from gpuanom.tables.dataset import Dataset, Piece, joined
+from gpuanom.tables.reading import MOST_CELLS_AT_ONCE, Batch, Reader, gathered
+from gpuanom.tables.writing import scores_schema, scores_table, write_scores
+
+T = TypeVar("T")
+
+FEWEST_UNIT_ROWS, _MOST_UNIT_ROWS, _MOST_UNIT_FILES = 1 << 16, 1 << 21, 128
+_UNITS_WANTED = 256  # enough to keep a large machine's cores busy to the end
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    index: int
+    pieces: tuple[Piece, ...]  # all from one folder
+
+    @property
+    def part(self) -> str:
+        """Its output file, relative to the scores' folder."""
+        return posixpath.join(self.pieces[0].file.folder, f"part-{self.index:06}.parquet")
+
+    @property
+    def receipt(self) -> str:
+        return f"{self.index}.receipt"
+
+    @property
+    def n_rows(self) -> int:
+        return sum(piece.n_rows for piece in self.pieces)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What all units of a job share. It travels to each worker once."""
+
+    model: TableModel
+    reader: Reader
+    device: str
+    n_rows: int
+    top: int
+    scores: Location
+    receipts: Location
+
+
+def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
+    """Depends on the dataset alone, so that a job resumes on any machine or cluster."""
+    most = min(_MOST_UNIT_ROWS, MOST_CELLS_AT_ONCE // len(reader.columns))
+    most = max(FEWEST_UNIT_ROWS, min(most, dataset.n_rows // _UNITS_WANTED))
+    runs: list[list[Piece]] = []
+    rows = 0
+    for piece in dataset.row_groups:
+        first = runs[-1][0] if runs else None
+        is_near = (
+            first and first.file.folder == piece.file.folder and piece.file_index - first.file_index < _MOST_UNIT_FILES
+        )
+        if not is_near or rows + piece.n_rows > most:
+            runs.append([])
+            rows = 0
+        runs[-1].append(piece)
+        rows += piece.n_rows
+    return [Unit(index, tuple(joined(run))) for index, run in enumerate(runs)]
+
+
+def score_unit(work: Work, unit: Unit) -> Tally:
+    """Write the unit's part, then its receipt. Each appears whole or not at all, so a repeat does no harm."""
+    model, reader, threads = work.model, work.reader, thread_count()
+    device = choose_device(work.device, model.detector._core_seconds(work.n_rows, len(model.features)))
+    schema, stride = scores_schema(reader.carried), (work.n_rows >> 18) | 1
+    tally = Tally.empty((piece.file_index for piece in unit.pieces), len(model.features))
+    tally.devices.add(device.name)
+
+    def score_batches(batches: list[Batch]) -> tuple[pa.Table, Tally]:
+        seconds: Counter[str] = Counter()
+        with timed(seconds, "stage"):
+            X, missing = reader.matrix(batches, device)
+        with timed(seconds, "score"), thread_limit(1):
+            scores = map_batches(lambda part: model._score(part, device), StagedRows(X), device, len(X))
+            scores[missing == X.shape[1]] = np.nan
+        with timed(seconds, "tally"):
+            own = Tally.of(batches, X, scores, missing, model, stride, work.top, tally.top_floor(work.top))
+            table = scores_table(schema, batches, scores, scores > model.threshold, missing)
+        own.seconds = seconds
+        return table, own
+
+    def tables() -> Iterator[pa.Table]:
+        decoded = _timed_items(
+            gathered(reader.batches(unit.pieces, threads), reader.batch_rows), tally.seconds, "decode"
+        )
+        for table, own in pipelined(score_batches, prefetched(decoded) if threads > 1 else decoded, threads):
+            tally.add(own, work.top)
+            heartbeat(len(table))
+            with timed(tally.seconds, "write"):
+                yield table
+
+    part = work.scores / unit.part
+    with part.replacing(durable=False) as target, closing(tables()) as scored:
+        write_scores(scored, schema, target)
+    tally.part_bytes = part.fs.size(part.path)
+    (work.receipts / unit.receipt).write(tally.encode(), durable=False)
+    return tally
+
+
+@contextmanager
+def timed(seconds: Counter[str], stage: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]
+
+
+def _timed_items(items: Iterable[T], seconds: Counter[str], stage: str) -> Iterator[T]:
+    source = iter(items)
+    while True:
+        with timed(seconds, stage):
+            item = next(source, None)
+        if item is None:
+            return
+        yield item

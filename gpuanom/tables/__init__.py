@@ -1,0 +1,1 @@
+"""Parquet datasets: finding files, one schema, column roles, filtering, sampling, reading and writing."""
