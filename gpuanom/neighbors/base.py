@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
+from sklearn.utils import Tags
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
@@ -106,6 +107,11 @@ class NeighborDetector(Detector):
     def predict(self, X: Any) -> Any:
         """-1 for a new row that is an outlier, 1 for any other. Only with `novelty=True`."""
         return super().predict(X)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def _fit(self, rows: Rows, device: Device, weights: np.ndarray | None) -> None:
         require_two_rows(len(rows))

@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import neighbors
+
+from gpuanom.errors import InputError
+from gpuanom.neighbors import KernelDensity
+from gpuanom.neighbors.kernel_shapes import KERNELS, log_volume, standard_deviation
+from tests.neighbors import oracle
+from tests.neighbors.helpers import close
+
+
+def within_bound(actual, expected):
+    assert not np.isnan(actual).any()
+    np.testing.assert_array_equal(np.isinf(actual), np.isinf(expected))
+    finite = np.isfinite(expected)
+    assert (np.abs(actual[finite] - expected[finite]) <= 1e-5 * np.maximum(1, np.abs(expected[finite]))).all()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "columns", "dtype"),
+    [*((kernel, 3, "f8") for kernel in KERNELS), ("gaussian", 3, "f4"), ("gaussian", 37, "f4"), ("linear", 3, "f4")],
+)
+def test_log_density(device, rng, kernel, columns, dtype):
+    X, new = np.split(oracle.clustered(rng, 777, columns, dtype), [700])
+    new[:3] *= np.array([[30], [1e4], [1e25]], dtype)
+    weights = rng.exponential(size=len(X))
+    for given_weights in (None, weights):
+        detector = KernelDensity(bandwidth=0.6, kernel=kernel, device=device).fit(X, sample_weight=given_weights)
+        within_bound(-detector.training_scores_, oracle.log_density(X, 0.6, kernel, weights=given_weights))
+        within_bound(detector.score_samples(new), oracle.log_density(X, 0.6, kernel, new, given_weights))
+
+
+@pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel != "cosine"])
+def test_equals_scikit_learn_near_the_data(rng, kernel):
+    X = rng.normal(size=(300, 3))
+    ours, theirs = (kind(bandwidth=1.1, kernel=kernel).fit(X) for kind in (KernelDensity, neighbors.KernelDensity))
+    close(ours.score_samples(X), theirs.score_samples(X), 1e-5)
+    close(ours.score(X), theirs.score(X), 1e-5)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_kernels_integrate_to_one_and_know_their_width(kernel):
+    end = 25 if kernel in ("gaussian", "exponential") else 1
+    axis, step = np.linspace(-end, end, 1001, retstep=True)
+    with np.errstate(all="ignore"):
+        mass = np.exp(oracle.PROFILES[kernel](np.hypot(axis, axis[:, None])) - log_volume(kernel, 2)) * step**2
+    close([mass.sum(), np.sqrt((mass * axis**2).sum())], [1, standard_deviation(kernel, 2)], 1e-3)
+    assert np.isfinite([log_volume(kernel, 5000), standard_deviation(kernel, 5000)]).all()
+
+
+@pytest.mark.parametrize("rtol", [0, 1e-3, 0.5])
+def test_pruning_loses_at_most_rtol(device, rng, rtol):
+    X = rng.normal(size=(1500, 3))
+    detector = KernelDensity(bandwidth=0.2, rtol=rtol, device=device).fit(X)
+    lost = oracle.log_density(X, 0.2) + detector.training_scores_
+    assert -1e-11 < lost.min() <= lost.max() < np.log1p(rtol) + 1e-11
+    assert rtol == 0 or lost.max() > 1e-11
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "exponential", "cosine"])
+def test_nearest_neighbour_form(device, rng, kernel):
+    X, new = np.split(oracle.clustered(rng, 450, 3), [400])
+    detector = KernelDensity(bandwidth=0.6, kernel=kernel, n_neighbors=8, device=device).fit(X)
+    within_bound(-detector.training_scores_, oracle.log_density(X, 0.6, kernel, k=8))
+    within_bound(detector.score_samples(new), oracle.log_density(X, 0.6, kernel, new, k=8))
+
+
+def test_whole_weights_are_repeats(device, rng):
+    X, weights = oracle.clustered(rng, 200, 3), rng.integers(0, 4, 200)
+    repeated = np.repeat(X, weights, axis=0)
+    weighted = KernelDensity(contamination=0.1, device=device).fit(X, sample_weight=weights)
+    plain = KernelDensity(contamination=0.1, device=device).fit(repeated)
+    within_bound(-plain.training_scores_, oracle.log_density(repeated, plain.bandwidth_))
+    close(np.repeat(weighted.training_scores_, weights), plain.training_scores_)
+    close(weighted.training_scores_[weights == 0], plain.anomaly_score(X[weights == 0]))
+    close([weighted.bandwidth_, weighted.offset_], [plain.bandwidth_, plain.offset_])
+
+
+def test_weights_of_any_range(device, rng):
+    X, weights = oracle.clustered(rng, 200, 3, "f4"), 10 ** rng.uniform(-80, 0, 200)
+    detector = KernelDensity(bandwidth=0.1, device=device).fit(X, sample_weight=weights)
+    within_bound(detector.score_samples(X), oracle.log_density(X, 0.1, new=X, weights=weights))
+
+
+def test_one_row_with_all_the_weight_is_refused(rng):
+    with pytest.raises(InputError, match="no neighbours"):
+        KernelDensity().fit(rng.normal(size=(3, 3)), sample_weight=[0, 1, 0])
+
+
+@pytest.mark.parametrize(("rule", "size"), [("scott", 1000), ("silverman", 1250)])
+def test_rules_follow_the_spread_and_ignore_wild_rows(rng, rule, size):
+    X = rng.normal(size=(1000, 3)) * 50 + 1e6
+    expected = np.sqrt(X.var(axis=0).mean()) * size ** (-1 / 7)
+    close(KernelDensity(bandwidth=rule).fit(X).bandwidth_, expected)
+    X[:5] *= 1e30
+    close(KernelDensity(bandwidth=rule).fit(X).bandwidth_, expected, 0.01)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "epanechnikov"])
+def test_cv_is_dragged_by_neither_outliers_nor_repeats(device, rng, kernel):
+    def chosen(rows):
+        return KernelDensity(bandwidth="cv", kernel=kernel, device=device).fit(rows).bandwidth_
+
+    X = rng.normal(size=(500, 3)) + 20 * rng.integers(0, 2, (500, 1))
+    grid = np.geomspace(0.2, 2, 25)
+    best = grid[np.argmax([oracle.log_density(X, bandwidth).mean() for bandwidth in grid])]
+    clean = chosen(X)
+    assert 0.6 < clean * standard_deviation(kernel, 3) / best < 1.2
+    close(chosen(np.vstack([X, rng.uniform(-1e3, 1e3, (10, 3))])), clean, 0.2)
+    close(chosen(np.vstack([X, X])), clean, 0.05)
+
+
+def test_rows_of_zero_density_are_flagged(rng):
+    X = np.vstack([rng.normal(size=(100, 3)) / 10, rng.uniform(10, 1000, (20, 3))])
+    labels = KernelDensity(bandwidth=1, kernel="tophat", contamination=0.01).fit_predict(X)
+    assert labels.tolist() == [1] * 100 + [-1] * 20
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    rows=st.integers(2, 140),
+    log_bandwidth=st.floats(-12, 12),
+    kernel=st.sampled_from(KERNELS[:2]),
+)
+def test_any_bandwidth(device, seed, rows, log_bandwidth, kernel):
+    X, bandwidth = np.random.default_rng(seed).standard_cauchy((rows, 3)), 10**log_bandwidth
+    detector = KernelDensity(bandwidth=bandwidth, kernel=kernel, device=device).fit(X)
+    within_bound(-detector.training_scores_, oracle.log_density(X, bandwidth, kernel))

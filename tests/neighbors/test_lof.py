@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from sklearn import neighbors
+
+from gpuanom.neighbors import LocalOutlierFactor, NeighborDistance
+from tests.neighbors import oracle
+from tests.neighbors.helpers import close
+
+
+@pytest.mark.parametrize(
+    ("columns", "metric", "shift"), [(3, "euclidean", 0), (3, "euclidean", 1e6), (3, "manhattan", 0), (2, "cosine", 0)]
+)
+def test_equals_scikit_learn(device, rng, columns, metric, shift):
+    X, new = np.split(oracle.clustered(rng, 700, columns), [600])
+    options = {"n_neighbors": 8, "metric": metric, "novelty": True, "contamination": 0.05}
+    ours = LocalOutlierFactor(**options, device=device).fit(X + shift)
+    if metric == "cosine":
+        # scikit-learn adds 1e-10 to each mean distance, which is not small beside these.
+        close(ours.training_scores_, oracle.lof(X, 8, metric=metric), 1e-5)
+        return
+    theirs = neighbors.LocalOutlierFactor(**options).fit(X)
+    close(ours.negative_outlier_factor_, theirs.negative_outlier_factor_, 1e-7)
+    close(ours.offset_, theirs.offset_, 1e-7)
+    for rows in (new, X[:50]):
+        close(ours.score_samples(rows + shift), theirs.score_samples(rows), 1e-7)
+    np.testing.assert_array_equal(ours.predict(new + shift), theirs.predict(new))
+
+
+def test_labels_equal_scikit_learns(device, rng):
+    X = oracle.clustered(rng, 500, 3)
+    np.testing.assert_array_equal(
+        LocalOutlierFactor(device=device).fit_predict(X), neighbors.LocalOutlierFactor().fit_predict(X)
+    )
+
+
+def repeated(rng):
+    X = oracle.clustered(rng, 200, 3)
+    return rng.permutation(np.repeat(X, rng.choice([1, 2, 40], len(X), p=[0.7, 0.27, 0.03]), axis=0))
+
+
+def test_repeats_use_the_k_distinct_distance(device, rng):
+    X, new = repeated(rng), oracle.clustered(rng, 50, 3)
+    detector = LocalOutlierFactor(8, novelty=True, device=device).fit(X)
+    close(detector.training_scores_, oracle.lof(X, 8))
+    close(detector.anomaly_score(new), oracle.lof(X, 8, new))
+
+
+@pytest.mark.parametrize("method", ["mean", "largest"])
+def test_neighbor_distance_counts_every_repeat(device, rng, method):
+    X, summary = repeated(rng), np.mean if method == "mean" else np.max
+    new = np.vstack([oracle.clustered(rng, 50, 3), X[:20]])
+    detector = NeighborDistance(8, method=method, novelty=True, device=device).fit(X)
+    close(detector.training_scores_, summary(oracle.nearest(X, 8), axis=1))
+    close(detector.anomaly_score(new), summary(oracle.nearest(X, 8, new), axis=1))
+
+
+@pytest.mark.parametrize(("dtype", "far"), [("f4", 1e30), ("f8", 1e150), ("f8", 1e300)])
+def test_a_query_too_far_to_square(device, rng, dtype, far):
+    X = oracle.clustered(rng, 100, 3, dtype)
+    new = np.vstack([X[:2], [0, far, 0]]).astype(dtype)
+    scores = NeighborDistance(novelty=True, device=device).fit(X).anomaly_score(new)
+    close(scores, [*oracle.nearest(X, 20, new[:2]).mean(axis=1), far], 1e-6)
