@@ -18,11 +18,11 @@ USUAL_SHARE = 0.998
 class Profile(NamedTuple):
     """float64 arrays with one entry a feature, over the sample's finite values."""
 
-    low: np.ndarray  # 0.1% of values are below
+    low: np.ndarray  # 0.1% of values are below, not counting a mass of them far past the fence
     median: np.ndarray
     high: np.ndarray  # 0.1% of values are above
     fence: np.ndarray  # the largest ordinary distance from the median
-    spread: np.ndarray  # the standard deviation after clipping to low and high, or without if that is 0
+    spread: np.ndarray  # the standard deviation after clipping 0.1% at each end, or without if that is 0
     negative_share: np.ndarray
     shares: np.ndarray  # (features, BINS + 3): the sample's histogram, each row summing to 1
 
@@ -46,11 +46,18 @@ def _describe(column: np.ndarray) -> tuple[float, ...]:
     ordered = fences.sorted_finite(column)
     if not len(ordered):
         return 0, 0, 0, 0, 0, 0
-    tail, median = round((1 - USUAL_SHARE) / 2 * len(ordered)), fences.median(ordered)
-    low, high = ordered[tail], ordered[-1 - tail]
+    median, (low, high) = fences.median(ordered), _usual_range(ordered)
     spread = _deviation(np.clip(ordered, low, high), median) or _deviation(ordered, median)
     fence = fences.fence(column[:: -(-len(column) // fences.FENCE_SAMPLE_ROWS)], median)
+    ordinary = ordered[np.searchsorted(ordered, median - fence) : np.searchsorted(ordered, median + fence, "right")]
+    if len(ordinary) and max(median / 2 - low / 2, high / 2 - median / 2) > fence:
+        low, high = _usual_range(ordinary)  # or a sentinel in 0.2% of rows would pass for usual
     return low, median, high, fence, spread, np.searchsorted(ordered, 0) / len(ordered)
+
+
+def _usual_range(ordered: np.ndarray) -> tuple[float, float]:
+    tail = round((1 - USUAL_SHARE) / 2 * len(ordered))
+    return ordered[tail], ordered[-1 - tail]
 
 
 def _deviation(ordered: np.ndarray, median: float) -> float:
