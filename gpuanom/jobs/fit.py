@@ -132,11 +132,18 @@ def fit_dataset(dataset: Dataset, options: FitOptions, device: str, executor: Ex
     features = features_of(roles)
     size = options.sample_size(options.new_detector(device), len(features))
     sample, _ = sample_rows(dataset, Reader.of(dataset, features), size, options.seed, executor)
-    is_empty = np.isnan(sample).all(axis=0)
+    return fit_sample(*without_empty_columns(sample, roles, options, dataset), options, device, executor)
+
+
+def without_empty_columns(
+    sample: np.ndarray, roles: dict[str, str], options: FitOptions, dataset: Dataset
+) -> tuple[np.ndarray, dict[str, str]]:
+    features, is_empty = features_of(roles), np.isnan(sample).all(axis=0)
     if is_empty.any() and (options.columns is None or is_empty.all()):
         roles |= {name: "holds no values" for name, empty in zip(features, is_empty, strict=True) if empty}
-        features, sample = require_features(roles, dataset), np.ascontiguousarray(sample[:, ~is_empty])
-    return fit_sample(sample, roles, options, device, executor)
+        require_features(roles, dataset)
+        sample = np.ascontiguousarray(sample[:, ~is_empty])
+    return sample, roles
 
 
 def fit_sample(

@@ -35,11 +35,15 @@ def sample_rows(
         counts = _kept_counts(reader, groups, executor)
     if not (total := int(counts.sum())):
         raise InputError(f"No row of {dataset.listing.inputs[0]} matches --where.")
-    positions = np.sort(Population(total).sample(keys(seed, _ROWS, 0, 1), size or total)[0])
+    positions = sample_positions(total, size, seed)
     starts = np.cumsum(counts) - counts
     parts = np.split(positions, np.searchsorted(positions, starts[1:]))
     wanted = [(group, part - start) for group, part, start in zip(groups, parts, starts, strict=True) if len(part)]
     return take_rows(reader, wanted, executor)
+
+
+def sample_positions(total: int, size: int | None, seed: int) -> np.ndarray:
+    return np.sort(Population(total).sample(keys(seed, _ROWS, 0, 1), size or total)[0])
 
 
 def take_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor) -> tuple[np.ndarray, pa.Table]:

@@ -35,9 +35,13 @@ class SourceFile:
 
     @property
     def partition(self) -> dict[str, str | None]:
-        """The Hive keys in its folders' names."""
-        pairs = (part.split("=", 1) for part in self.folder.split("/") if "=" in part[1:])
-        return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
+        return partition_of(self.folder)
+
+
+def partition_of(folder: str) -> dict[str, str | None]:
+    """The Hive keys in the names of a folder and those above it."""
+    pairs = (part.split("=", 1) for part in folder.split("/") if "=" in part[1:])
+    return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
 
 
 @dataclass(frozen=True)
