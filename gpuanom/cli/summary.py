@@ -8,16 +8,13 @@ from gpuanom.jobs.model import TableModel
 from gpuanom.jobs.output import REPORT
 from gpuanom.jobs.progress import printable, roles_table
 from gpuanom.jobs.score import ScoreResult
+from gpuanom.report.text import plural
 
 _TOP_ROWS_SHOWN = 5
 
 
 def say(text: str = "") -> None:
     Console().print(printable(text), soft_wrap=True)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def show_model(model: Any) -> None:
@@ -50,10 +47,11 @@ def show_job(result: ScoreResult) -> None:
         say(f"That is far more than the {result.model.expected_share:.2%} at fitting. These columns moved:")
     for moved in manifest["moved_columns"]:
         say(f"  {moved['column']}: {moved['change']}")
-    for row in (
-        result.top.slice(0, _TOP_ROWS_SHOWN).select(["rank", "anomaly_score", "source_file", "source_row"]).to_pylist()
-    ):
-        say(f"{row['rank']:>3}. {row['anomaly_score']:.4g}  {row['source_file']}, row {row['source_row']}")
+    shown = ["rank", "anomaly_score", "reasons", "hint", "source_file", "source_row"]
+    for row in result.top.slice(0, _TOP_ROWS_SHOWN).select(shown).to_pylist():
+        kind = f"; {row['hint'].partition(':')[0]}" if row["hint"] else ""
+        say(f"{row['rank']:>3}. {row['reasons']}")
+        say(f"     score {row['anomaly_score']:.4g}; {row['source_file']}, row {row['source_row']}{kind}")
     say(f"Scores: {result.scores}")
     if REPORT in manifest["files"]:
         say(f"Report: {result.folder / REPORT}")

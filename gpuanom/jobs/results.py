@@ -1,23 +1,63 @@
 """The files that a job writes beside its scores."""
 
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gpuanom.device import CPU, choose_device
+from gpuanom.inputs import MatrixRows
 from gpuanom.jobs.model import TableModel
-from gpuanom.jobs.output import TOP_PARQUET
-from gpuanom.jobs.tally import Tally
+from gpuanom.jobs.output import REPORT, TOP_CSV, TOP_PARQUET
+from gpuanom.jobs.tally import FLAGGED, MISSING_CELLS, ROWS, Tally
+from gpuanom.report.findings import Findings
+from gpuanom.report.places import FileCounts, Places
+from gpuanom.report.reasons import Feature
+from gpuanom.report.spreadsheet import write_csv
 from gpuanom.storage import Location
+from gpuanom.tables.profile import MISSING
+from gpuanom.tables.schema import match_name
+from gpuanom.tables.writing import output_names
+
+_SECONDS_TO_OPEN_A_GPU = 0.5
 
 
 def result_files(report: bool) -> list[str]:
-    return [TOP_PARQUET]
+    return [TOP_PARQUET, TOP_CSV] + [REPORT] * report
 
 
 def write_results(
     folder: Location, top: pa.Table, model: TableModel, tally: Tally, manifest: dict[str, Any], report: bool
 ) -> None:
     """Write `result_files(report)`."""
+    columns = list(manifest["columns"])
+    names = dict(zip(columns, output_names(columns), strict=True))
+    scored = [match_name(name, columns, "The model") for name in model.features]
+    features = [Feature(name, top.field(names[name]).type, model.profile, at) for at, name in enumerate(scored)]
+    files = FileCounts([file["file"] for file in manifest["inputs"]], *tally.files[:, [ROWS, FLAGGED, MISSING_CELLS]].T)
+    places = Places(files, np.count_nonzero((tally.normal_counts + tally.flagged_counts)[:, MISSING]))
+    findings = Findings.of(top, tally.top_values, tally.top_places[:, 0], partial(_explain, model), features, places)
+    table = findings.table()
     with (folder / TOP_PARQUET).replacing() as target:
-        pq.write_table(top, target)
+        pq.write_table(table, target)
+    with (folder / TOP_CSV).replacing() as target:
+        write_csv(table, target)
+    if report:
+        from gpuanom.report.page import Histograms, render_page
+
+        histograms = Histograms(tally.score_counts, model.score_range, tally.normal_counts, tally.flagged_counts)
+        (folder / REPORT).write(render_page(findings, histograms, manifest, names).encode())
+
+
+def _explain(model: TableModel, values: np.ndarray) -> np.ndarray:
+    """In the client's process, which may have no GPU even if the job's workers do."""
+    detector = model.detector
+    if getattr(detector, "algorithm", None) == "cuml":
+        detector = copy(detector).set_params(algorithm="auto")  # every search finds the same neighbours
+    seconds = detector._core_seconds(*values.shape)
+    device = CPU if detector.device == "cpu" or seconds < _SECONDS_TO_OPEN_A_GPU else choose_device("auto")
+    return replace(model, detector=detector)._compute(MatrixRows(values), "explain", device)

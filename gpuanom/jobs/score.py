@@ -173,11 +173,11 @@ class _Job:
             top = top_rows(dataset, features, model, tally, executor)
         manifest = describe_job(dataset, model, roles, tally)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
-        manifest["seconds"] = rounded(self.seconds)
+        manifest |= {"seconds": rounded(self.seconds), "identity": out.identity}
         with timed(self.seconds, "report"):
             write_results(out.folder, top, model, tally, manifest, report)
         (out.folder / MODEL).write(saved)
-        manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "files": out.files}
+        manifest |= {"seconds": rounded(self.seconds), "files": out.files}
         write_manifest(out.folder, manifest)
 
     def _fit(self, fitting: FitOptions) -> bytes:
