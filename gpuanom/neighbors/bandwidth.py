@@ -64,7 +64,8 @@ def _likeliest(density: Density, weights: np.ndarray | None, rule_of_thumb: floa
     queries, gaps, shares = index.chosen_queries(positions[trusted], device), gaps[trusted], shares[trusted]
 
     def loss(log_bandwidth: float) -> float:
-        trial = replace(density, bandwidth=_unscaled(math.exp(log_bandwidth), density), n_neighbors=None, rtol=1e-3)
+        bandwidth = _unscaled(math.exp(log_bandwidth), density)
+        trial = replace(density, bandwidth=bandwidth, n_neighbors=None, rtol=1e-3, on_trial=True)
         return -float(np.average(to_host(trial.log_density(queries, device)), weights=shares))
 
     # Under the lower end the likelihood only rises: rows are out of reach even of their nearest neighbours.

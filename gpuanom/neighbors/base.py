@@ -3,6 +3,7 @@
 import math
 import warnings
 from abc import abstractmethod
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -179,9 +180,12 @@ class NeighborDetector(Detector):
         return self._cached(device, name, lambda: device.put(getattr(self, name)))
 
     def _auto_threshold(self) -> float:
-        """Tukey's upper fence of the fitted rows' finite scores."""
+        return self._upper_fence(lambda scores: scores)
+
+    def _upper_fence(self, transform: Callable[[np.ndarray], np.ndarray]) -> float:
+        """Tukey's upper fence of the finite values of `transform` over the fitted rows' scores."""
         picked, weights = self._index.sample(_FENCE_SAMPLE, self._point_weights())
-        scores = self._point_scores[picked]
+        scores = transform(self._point_scores[picked])
         finite = np.isfinite(scores)
         if not finite.any():
             return float(np.finfo("f8").max)

@@ -17,7 +17,6 @@ from gpuanom.neighbors.search import nearest_reduced
 from gpuanom.neighbors.spanning_tree import spanning_tree
 from gpuanom.typing import Array
 
-_HIGHEST_AUTO_THRESHOLD = 0.9
 # Neighbours within a core distance are edges that the spanning tree need not search for. A few give most of them.
 _SEEDS = 8
 
@@ -37,8 +36,8 @@ class GLOSH(NeighborDetector):
     algorithm : {"auto", "tree", "brute", "cuml"}, default="auto"
         How core distances are found. All are exact.
     contamination : "auto" or float in (0, 0.5], default="auto"
-        The share of the fitted rows that are outliers. "auto" puts the threshold at Tukey's upper fence of their
-        scores, or at 0.9 if that is lower.
+        The share of the fitted rows that are outliers. "auto" puts the threshold at Tukey's upper fence of
+        `1 / (1 - score)` over them.
     novelty : bool, default=False
         False labels the fitted rows, through `fit_predict`; True scores new rows.
     device : {"auto", "cpu", "cuda"}, default="auto"
@@ -132,7 +131,8 @@ class GLOSH(NeighborDetector):
         return clusters
 
     def _auto_threshold(self) -> float:
-        return min(super()._auto_threshold(), _HIGHEST_AUTO_THRESHOLD)
+        """Scores crowd below 1, so the fence is put on the ratio of distances behind them."""
+        return 1 - 1 / self._upper_fence(lambda scores: 1 / np.maximum(1 - scores, 1e-16))
 
     def _state(self) -> State:
         state = super()._state()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numba import njit
 
-from gpuanom.device import Device
+from gpuanom.device import Device, Gpu
 from gpuanom.errors import InputError
 from gpuanom.model_file import State
 from gpuanom.neighbors.distinct import find_distinct, row_hashes
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 # Positions are 32-bit, and some kernels pad them to a multiple of a block.
 _MOST_ROWS = 2**31 - 2**16
+_FEWEST_LONER_COLUMNS = 6
+_LONER_SPREAD = 4
 _cache_lock = threading.RLock()
 
 
@@ -36,6 +38,20 @@ class Queries(NamedTuple):
     def take(self, rows: Array, device: Device) -> "Queries":
         points, stretch = self.points[rows], None if self.stretch is None else self.stretch[rows]
         return Queries(points, pack(points, device), self.homes[rows], self.skips[rows], stretch)
+
+    def loners_first(self, device: Device) -> Array | None:
+        """An order that gathers the queries far from the rest of their warp, or None if there is no gain in one.
+
+        A warp visits what any of its lanes wants, and in several columns an outlier wants most of the tree.
+        """
+        xp, count = device.xp, len(self.points)
+        if not isinstance(device, Gpu) or self.points.shape[1] < _FEWEST_LONER_COLUMNS or count < 4 * LEAF:
+            return None
+        warps = self.packed[: count // LEAF]
+        spreads = xp.square(warps - warps.mean(axis=2, keepdims=True)).sum(axis=1) / LEAF
+        lone = xp.zeros(count, bool)
+        lone[: spreads.size] = (spreads > _LONER_SPREAD * spreads.mean(axis=1, keepdims=True)).ravel()
+        return xp.concatenate([xp.flatnonzero(lone), xp.flatnonzero(~lone)]) if lone.any() else None
 
 
 class Index:

@@ -25,6 +25,8 @@ def log_sums(
 ) -> Array:
     """The log of each query's sum of weight times kernel. `weights` add up to 1, and are padded like the leaves."""
     xp, count, shape, kind = device.xp, len(queries.points), KERNELS.index(kernel), np.finfo(tree.points.dtype)
+    order = queries.loners_first(device)
+    queries = queries if order is None else queries.take(order, device)
     largest, inverse = float(kind.max) / 16, 1 / bandwidth
     rate = {GAUSSIAN: inverse * inverse * _LOG2_E / 2, EXPONENTIAL: inverse * _LOG2_E}.get(shape, inverse * inverse)
     reach = min(max(bandwidth * bandwidth, float(kind.tiny)), largest) if shape >= TOPHAT else largest
@@ -35,9 +37,12 @@ def log_sums(
     )
     macros, block = tree.macros | {"MANHATTAN": False, "ROWS": ROWS_A_THREAD}, (_THREADS, _THREADS * ROWS_A_THREAD)
     launch(device, kernel_sums, count, *arguments, macros=macros, block=block, grain=32, shape=shape)
-    if shape >= TOPHAT:
-        return xp.log(totals)
-    return xp.log(totals) - (shifts * inverse * (inverse / 2) if shape == GAUSSIAN else shifts * inverse)
+    sums = xp.log(totals)
+    if shape < TOPHAT:
+        sums -= shifts * inverse * (inverse / 2) if shape == GAUSSIAN else shifts * inverse
+    if order is not None:
+        sums[order] = sums.copy()
+    return sums
 
 
 @njit(nogil=True, _nrt=False, fastmath={"contract"}, forceinline=True)

@@ -7,6 +7,7 @@ import numpy as np
 from gpuanom.device import Device, Gpu, to_host
 from gpuanom.neighbors.cuml_search import cuml_works, search_cuml
 from gpuanom.neighbors.index import Index, Queries
+from gpuanom.neighbors.tensor_tiles import has_tensor_cores
 from gpuanom.neighbors.tile_search import search_tiles
 from gpuanom.neighbors.tree import LEAF
 from gpuanom.neighbors.tree_search import search_tree
@@ -15,9 +16,8 @@ from gpuanom.typing import Array
 ALGORITHMS = ("auto", "tree", "brute", "cuml")
 
 _ALWAYS_TREE_COLUMNS = 8
-_TENSOR_CORE_CAPABILITY = 75
 # A smaller index is searched sooner than it is tried out.
-_FEWEST_POINTS_TO_TRY = 8192
+FEWEST_POINTS_TO_TRY = 8192
 _TRIED_LEAVES, _TRIED_BOXES = 8, 128
 
 
@@ -50,13 +50,15 @@ def nearest_reduced(index: Index, queries: Queries, k: int, algorithm: str, devi
         search_tiles(index, queries, *found, device)
     else:
         # Where it prunes nothing, the walk is a tiled search by direct differences.
-        search_tree(index, queries, *found, device)
+        order = queries.loners_first(device)
+        search_tree(index, queries if order is None else queries.take(order, device), *found, device)
+        if order is not None:
+            found.distances[order], found.positions[order] = found.distances.copy(), found.positions.copy()
     return found
 
 
 def _has_product(index: Index, device: Device) -> bool:
-    old_gpu = isinstance(device, Gpu) and device.compute_capability < _TENSOR_CORE_CAPABILITY
-    return not index.space.manhattan and not old_gpu
+    return not index.space.manhattan and (has_tensor_cores(device) or not isinstance(device, Gpu))
 
 
 def _quickest_algorithm(index: Index, k: int, device: Device) -> str:
@@ -65,22 +67,25 @@ def _quickest_algorithm(index: Index, k: int, device: Device) -> str:
         return "tree"
     # The time of the product over all pairs, as a share of the time of direct differences over all pairs.
     product_share = 0.03 + 1.2 / columns if on_gpu else 0.2 + 1.5 / columns
-    if len(index) < _FEWEST_POINTS_TO_TRY:
+    if len(index) < FEWEST_POINTS_TO_TRY:
         prunes = columns <= 2 * _ALWAYS_TREE_COLUMNS
     else:
-        prunes = _visited_share(index, k, device) < product_share
+        prunes = visited_share(index, k, 0, device) < product_share
     return "tree" if prunes else "cuml" if on_gpu and cuml_works() else "brute"
 
 
-def _visited_share(index: Index, k: int, device: Device) -> float:
-    """The share of the leaves that a search through the tree would visit, judged from a few leaves of queries."""
+def visited_share(index: Index, k: int, beyond: float, device: Device) -> float:
+    """The share of the leaves that a walk would visit, judged from a few leaves of queries.
+
+    Each query looks as far as the squared distance of its k-th neighbour, plus `beyond`.
+    """
     tree, full_leaves = index.tree(device), len(index) // LEAF
 
     def spaced(count: int) -> np.ndarray:
         return (2 * np.arange(count) + 1) * full_leaves // (2 * count)
 
     queries = index.chosen_queries((spaced(_TRIED_LEAVES)[:, None] * LEAF + np.arange(LEAF)).ravel(), device)
-    bounds = nearest_reduced(index, queries, min(k, len(index) - 1), "brute", device).distances[:, -1:]
+    bounds = nearest_reduced(index, queries, min(k, len(index) - 1), "brute", device).distances[:, -1:] + beyond
     boxes, visits = tree.boxes[device.put(tree.first_leaf + spaced(_TRIED_BOXES))], []
     for start in range(0, len(bounds), LEAF):
         points = queries.points[start : start + LEAF, None]

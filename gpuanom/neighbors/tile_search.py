@@ -15,43 +15,35 @@ from gpuanom.neighbors.index import Index, Queries
 from gpuanom.neighbors.launch import launch
 from gpuanom.neighbors.rounding import Rounding
 from gpuanom.neighbors.simd import at_least, lowest_bit
+from gpuanom.neighbors.tensor_tiles import QUERIES_A_BLOCK, lay_out, tile_shape
 from gpuanom.neighbors.tree import LEAF, padded
 from gpuanom.neighbors.walk import close_list, inner, load_query, offer, open_list, point_distance
 from gpuanom.typing import Array
 
-_QUERIES = 256  # at a time: a block of the GPU's threads, or the height of the CPU's product
-_CPU_STAGE = 16  # leaves at a time, so that the product stays in the cache
-_STEP = 32  # columns in one load of the tensor cores' operands
+_QUERIES = 256  # at a time on the CPU, against this many leaves, so that their product stays in the cache
+_CPU_STAGE = 16
 _LOWEST_AFFINITY = -3e38
 
 
 def search_tiles(index: Index, queries: Queries, distances: Array, positions: Array, device: Device) -> None:
     tree, (count, k), on_gpu = index.tree(device), distances.shape, isinstance(device, Gpu)
-    stage = max(1, min(8, 16 // -(-tree.points.shape[1] // _STEP))) if on_gpu else _CPU_STAGE
-
-    def lay_out(rounded: Array, multiple: int) -> Array:
-        rows = padded(rounded, multiple, 0, device)
-        if not on_gpu:
-            return rows
-        steps = padded(rows.T, _STEP, 0, device).reshape(-1, _STEP, len(rows) // LEAF, LEAF)
-        return device.xp.ascontiguousarray(steps.transpose(2, 0, 3, 1)).view("u4")
+    steps, stage = tile_shape(tree.points.shape[1]) if on_gpu else (0, _CPU_STAGE)
 
     def round_points() -> tuple[Rounding, Array, Array]:
         rounding = Rounding.for_index(index, "f2" if on_gpu else "f4")
         rounded, squares = rounding.round(tree.points, device)
-        biases = padded((squares / -2).astype("f4"), stage * LEAF, -np.inf, device)
-        return rounding, lay_out(rounded, stage * LEAF), biases
+        rounded = lay_out(rounded, stage * LEAF, device) if on_gpu else padded(rounded, stage * LEAF, 0, device)
+        return rounding, rounded, padded((squares / -2).astype("f4"), stage * LEAF, -np.inf, device)
 
     rounding, rounded_points, biases = index.cached(device, "tiles", round_points)
     rounded, squares = rounding.round(queries.points, device)
     arguments = (
         *(tree.points, rounded_points, biases, len(biases) // (stage * LEAF)),
-        *(queries.packed, lay_out(rounded, _QUERIES), rounding.margins(squares, device), rounding.scale),
-        *(queries.homes, queries.skips, k, distances, positions),
+        *(queries.packed, lay_out(rounded, QUERIES_A_BLOCK, device) if on_gpu else rounded),
+        *(rounding.margins(squares, device), rounding.scale, queries.homes, queries.skips, k, distances, positions),
     )
-    macros = tree.macros | {"MANHATTAN": False}
+    macros, block = tree.macros | {"MANHATTAN": False, "STEPS": steps}, (QUERIES_A_BLOCK, QUERIES_A_BLOCK)
     with _SERIAL_BLAS.held(not on_gpu):
-        block = _QUERIES, _QUERIES
         launch(device, nearest_in_tiles, count, *arguments, macros=macros, block=block, grain=_QUERIES, stage=stage)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from gpuanom.device import Device
+from gpuanom.device import Device, Gpu
 from gpuanom.neighbors.index import Index, Queries
 from gpuanom.neighbors.launch import launch
 from gpuanom.neighbors.simd import leaf_distances, lowest_bit
@@ -21,14 +21,24 @@ from gpuanom.neighbors.walk import (
 from gpuanom.typing import Array
 
 # The lengths of list that a GPU thread can keep in registers, by bytes a distance.
-_SLOTS = {4: (8, 16, 20, 24, 32, 48, 64, 100), 8: (8, 16, 20, 24, 32, 52)}
+_SLOTS = {4: (8, 16, 20, 24, 32, 48, 64), 8: (8, 16, 20, 24, 32, 52)}
+_PILE_BYTES_A_BLOCK = 1 << 15
 
 
 def search_tree(index: Index, queries: Queries, distances: Array, positions: Array, device: Device) -> None:
-    tree, (count, k) = index.tree(device), distances.shape
-    macros = tree.macros | {"SLOTS": next((slots for slots in _SLOTS[distances.itemsize] if slots >= k), 0)}
+    tree, (count, k), manhattan = index.tree(device), distances.shape, index.space.manhattan
     arguments = *tree.walk_arguments, queries.packed, queries.homes, queries.skips, k, distances, positions
-    launch(device, nearest_in_tree, count, *arguments, macros=macros, grain=128, manhattan=index.space.manhattan)
+    slots = next((slots for slots in _SLOTS[distances.itemsize] if slots >= k), 0)
+    capacity = 1 << (k + max(LEAF, k // 2) - 1).bit_length()
+    pile_bytes = capacity * 2 * distances.itemsize
+    if isinstance(device, Gpu) and not slots and pile_bytes <= device.shared_bytes:
+        file, name = "neighbors/many_nearest_in_tree.cu", "many_nearest_in_tree"
+        warps = min(4, max(1, _PILE_BYTES_A_BLOCK // pile_bytes))
+        kernel = device.kernel(file, name, **tree.macros, MANHATTAN=manhattan)
+        kernel(-(-count // warps), 32 * warps, count, *arguments, capacity, shared=warps * pile_bytes)
+    else:
+        macros = tree.macros | {"SLOTS": slots}
+        launch(device, nearest_in_tree, count, *arguments, macros=macros, grain=128, manhattan=manhattan)
 
 
 @njit(nogil=True, cache=True)

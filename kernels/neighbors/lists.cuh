@@ -1,7 +1,7 @@
 // A thread's k nearest points so far. Equal distances go by position, so the order of discovery never shows.
 #include "neighbors/distance.cuh"
 
-struct Neighbor {
+struct __align__(2 * sizeof(real)) Neighbor {
   real distance;
   int position;
 

@@ -65,7 +65,7 @@ def log_density(X, bandwidth, kernel="gaussian", new=None, weights=None, k=None)
     if k is not None:
         matrix[matrix > np.sort(matrix, axis=1)[:, k - 1 : k]] = np.inf
     with np.errstate(all="ignore"):
-        end = 300 if kernel in ("gaussian", "exponential") else 1
+        end = {"gaussian": 40, "exponential": 300}.get(kernel, 1)
         radial = quad(lambda r: r ** (columns - 1) * np.exp(PROFILES[kernel](r)), 0, end, epsabs=0, epsrel=1e-12)[0]
         sums = logsumexp(PROFILES[kernel](matrix / bandwidth) + np.log(weights), axis=1)
     volume = radial * 2 * math.pi ** (columns / 2) / math.gamma(columns / 2)

@@ -18,7 +18,6 @@ from tests.neighbors.test_search import check
 class StandIn:
     """cuML 26.10's brute-force `NearestNeighbors`: its signatures, its checks and its float32 expanded arithmetic."""
 
-
     def __init__(self, *, n_neighbors=5, algorithm="auto", metric="euclidean", output_type=None):
         assert (algorithm, output_type) == ("brute", "cupy") and metric in ("euclidean", "manhattan")
         self.metric = metric

@@ -24,7 +24,9 @@ def test_the_spanning_tree_is_minimal(place, rng, columns, dtype, min_samples):
     close(np.ldexp(np.sqrt(weights), -index.space.exponent), oracle.spanning_weights(X, min_samples), 1e-6)
 
 
-@pytest.mark.parametrize(("size", "min_samples", "metric"), [(5, 4, "euclidean"), (25, 2, "manhattan"), (2, 4, "euclidean")])
+@pytest.mark.parametrize(
+    ("size", "min_samples", "metric"), [(5, 4, "euclidean"), (25, 2, "manhattan"), (2, 4, "euclidean")]
+)
 def test_scores_follow_the_definition(device, rng, size, min_samples, metric):
     X, new = np.split(oracle.clustered(rng, 400, 3), [300])
     new[:30] *= 1.5

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn import neighbors
 
 from gpuanom.errors import InputError
-from gpuanom.neighbors import KernelDensity
+from gpuanom.neighbors import KernelDensity, gaussian_tiles
 from gpuanom.neighbors.kernel_shapes import KERNELS, log_volume, standard_deviation
 from tests.neighbors import oracle
 from tests.neighbors.helpers import close
@@ -30,6 +30,20 @@ def test_log_density(device, rng, kernel, columns, dtype):
         detector = KernelDensity(bandwidth=0.6, kernel=kernel, device=device).fit(X, sample_weight=given_weights)
         within_bound(-detector.training_scores_, oracle.log_density(X, 0.6, kernel, weights=given_weights))
         within_bound(detector.score_samples(new), oracle.log_density(X, 0.6, kernel, new, given_weights))
+
+
+@pytest.mark.parametrize(("columns", "bandwidth"), [(8, 0.06), (37, 0.2), (150, 0.3)])
+def test_wide_kernels_use_the_tensor_cores(device, rng, monkeypatch, columns, bandwidth):
+    monkeypatch.setattr(gaussian_tiles, "FEWEST_POINTS_TO_TRY", 0)
+    X, new = np.split(rng.random((341, columns), "f4") + 100, [301])
+    new[:3] += np.array([[0.3], [5], [1e25]], "f4")
+    weights = rng.exponential(size=len(X))
+    detector = KernelDensity(bandwidth=bandwidth, device=device).fit(X, sample_weight=weights)
+    within_bound(-detector.training_scores_, oracle.log_density(X, bandwidth, weights=weights))
+    within_bound(detector.score_samples(new), oracle.log_density(X, bandwidth, new=new, weights=weights))
+    np.testing.assert_array_equal(detector.score_samples(new[5:8]), detector.score_samples(new)[5:8])
+    used = any(isinstance(value, gaussian_tiles.GaussianTiles) for value in detector._index._cache.values())
+    assert used == (device == "cuda")
 
 
 @pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel != "cosine"])

@@ -28,6 +28,7 @@ def check(X, k, place, new=None, **options):
         (1500, 3, "f4", 19, "tree", "euclidean"),
         (300, 1, "f8", 5, "tree", "euclidean"),
         (300, 3, "f8", 53, "tree", "euclidean"),
+        (400, 3, "f4", 97, "tree", "euclidean"),
         (1100, 3, "f8", 1024, "tree", "euclidean"),
         (300, 3, "f8", 7, "brute", "manhattan"),
         (300, 2, "f8", 7, "tree", "cosine"),
@@ -35,7 +36,7 @@ def check(X, k, place, new=None, **options):
         (300, 37, "f4", 7, "tree", "euclidean"),
         (777, 37, "f4", 20, "brute", "euclidean"),
         (300, 37, "f4", 299, "brute", "euclidean"),
-        (200, 160, "f4", 5, "brute", "euclidean"),
+        (200, 290, "f4", 5, "brute", "euclidean"),
         (70, 2100, "f8", 5, "auto", "euclidean"),
     ],
 )
@@ -56,6 +57,18 @@ def test_awkward_scales(place, rng, algorithm, case):
     else:
         X = {"offset": X + 1e9, "tiny": X * 1e-140, "huge": X * 1e140}[case]
     check(X, 8, place, algorithm=algorithm)
+
+
+def test_a_k_too_large_for_shared_memory(emulated, rng):
+    emulated.shared_bytes = 1024
+    check(oracle.clustered(rng, 300, 3), 70, emulated)
+    assert "many_nearest_in_tree" not in emulated.launched
+
+
+def test_a_gpu_without_tensor_cores_walks_the_tree(emulated, rng):
+    emulated.compute_capability = 70
+    check(oracle.clustered(rng, 100, 3), 8, emulated, algorithm="brute")
+    assert "nearest_in_tiles" not in emulated.launched
 
 
 def test_float32_rows_too_far_apart_for_float32_are_searched_in_float64(place, rng):
@@ -121,6 +134,8 @@ def test_many_rows(place, rng, columns, dtype, request):
     if "emulated" in request.node.name:
         pytest.skip("too slow to emulate")
     X = oracle.clustered(rng, 20_011, columns, dtype)
-    tree, brute = (search(X, 20, place, algorithm=algorithm) for algorithm in ("tree", "auto" if columns > 8 else "brute"))
+    tree, brute = (
+        search(X, 20, place, algorithm=algorithm) for algorithm in ("tree", "auto" if columns > 8 else "brute")
+    )
     np.testing.assert_array_equal(tree[1], brute[1])
     close(tree[0][::100], oracle.nearest(X, 21, X[::100])[:, 1:], 1e-5)
