@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from gpuanom.cli.bench import bench
 from gpuanom.cli.demo import demo
 from gpuanom.cli.inspect import inspect
 from gpuanom.cli.jobs import fit, score
@@ -13,7 +14,7 @@ from gpuanom.errors import GpuanomError
 from gpuanom.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (score, fit, inspect, demo):
+for command in (score, fit, inspect, demo, bench):
     app.command()(command)
 
 

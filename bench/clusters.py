@@ -1,0 +1,94 @@
+"""gpuanom on Dask clusters of this machine, which listen on loopback only."""
+
+import os
+from typing import Any
+
+import numpy as np
+import psutil
+
+from bench import estimators, jobs
+from bench.case import Rival, Scratch, Workload
+from bench.data import in_container, rows_of, training_rows
+from bench.peers.forests import sklearn_forest
+from gpuanom.device.threads import core_count
+from gpuanom.timing import Run, require_planted_found
+
+_BLOCK_ROWS = 1_000_000
+
+
+def _pin(core: int) -> None:
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, {core})
+
+
+def _client(work: Workload, scratch: Scratch) -> Any:
+    """One worker with every core, or `pinned` workers with one core each."""
+    from distributed import Client, LocalCluster
+
+    pinned, local = work.param("pinned", 0), {"host": "127.0.0.1", "dashboard_address": None}
+    if work.device == "cuda":
+        from dask_cuda import LocalCUDACluster
+
+        cluster = LocalCUDACluster(n_workers=1, **local)
+    else:
+        cluster = LocalCluster(n_workers=pinned or 1, threads_per_worker=1 if pinned else core_count(), **local)
+    client = scratch.resources.enter_context(Client(scratch.resources.enter_context(cluster)))
+    if pinned:
+        cores = sorted(os.sched_getaffinity(0))
+        # From both ends, which are not two threads of one core however the system numbers them.
+        for worker, place in zip(client.nthreads(), np.linspace(0, len(cores) - 1, pinned), strict=True):
+            client.run(_pin, cores[int(place)], workers=[worker])
+    return client
+
+
+def job(work: Workload, scratch: Scratch) -> Run:
+    return jobs.score(work, scratch, _client(work, scratch))
+
+
+def _collection(work: Workload, scratch: Scratch) -> Any:
+    """The workload's rows, already on the worker."""
+    import dask.array as da
+    import dask.dataframe as dd
+
+    client = _client(work, scratch)
+    count = min(work.rows, max(core_count(), work.rows // _BLOCK_ROWS))
+    blocks = [in_container(block, work.interface) for block in np.array_split(rows_of(work), count)]
+    futures = client.scatter(blocks, hash=False)
+    if work.interface == "dask-frame":
+        return dd.from_delayed(futures, blocks[0].iloc[:0], verify_meta=False)
+    arrays = [da.from_delayed(future, block.shape, block.dtype) for future, block in zip(futures, blocks, strict=True)]
+    return da.concatenate(arrays)
+
+
+def score(work: Workload, scratch: Scratch) -> Run:
+    model, X = estimators.fitted_detector(work), _collection(work, scratch)
+    return Run(
+        lambda: model.score_samples(X).compute(),
+        lambda result: estimators.check_score_samples(work, model, result),
+        work.rows,
+    )
+
+
+def fit(work: Workload, scratch: Scratch) -> Run:
+    X = _collection(work, scratch)
+    return Run(lambda: estimators.new_detector(work).fit(X), estimators.fit(work, scratch).check, work.rows)
+
+
+def _sklearn_block(block: Any, forest: Any) -> np.ndarray:
+    return -forest.score_samples(np.asarray(block))
+
+
+def _sklearn_blocks(work: Workload, scratch: Scratch) -> Run:
+    from distributed import get_client
+
+    X = _collection(work, scratch)
+    forest = get_client().scatter([sklearn_forest(work, training_rows(work))], broadcast=True)[0]
+    array = X.to_dask_array(lengths=True) if work.interface == "dask-frame" else X
+    return Run(
+        lambda: array.map_blocks(_sklearn_block, forest, drop_axis=1, meta=np.empty(0)).compute(),
+        lambda result: require_planted_found(result, work.rows),
+        work.rows,
+    )
+
+
+MAP_BLOCKS = Rival("map_blocks + scikit-learn", _sklearn_blocks, needs=("sklearn",), most_rows=500_000 * core_count())

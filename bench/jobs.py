@@ -1,0 +1,151 @@
+"""gpuanom's table jobs: Parquet in, Parquet out."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+
+import gpuanom
+from bench.case import Scratch, Workload
+from bench.lakes import lake_of, require_scored, table_model
+from gpuanom.timing import Run, growth, require, require_planted_found
+
+_LONG_JOB_ROWS = 500_000_000
+
+_PLAN = """
+import json, sys, time
+from gpuanom.jobs.unit import plan_units
+from gpuanom.tables.dataset import open_dataset
+from gpuanom.tables.reading import Reader
+start = time.perf_counter()
+dataset = open_dataset(sys.argv[1])
+units = plan_units(dataset, Reader.of(dataset, list(dataset.columns)))
+print(json.dumps({"planning_seconds": time.perf_counter() - start, "planned_rows": sum(u.n_rows for u in units)}))
+"""
+
+
+def output_folder(scratch: Scratch) -> tuple[Path, Callable[[], None]]:
+    """A folder that does not exist yet, and a function that makes it so again."""
+    output = Path(scratch.resources.enter_context(tempfile.TemporaryDirectory(dir=scratch.folder))) / "out"
+    return output, lambda: shutil.rmtree(output, ignore_errors=True)
+
+
+def _stages(manifest: dict[str, Any]) -> dict[str, Any]:
+    units = manifest["units"]["all"]
+    figures = {f"stage.{name}": seconds for name, seconds in manifest["seconds"].items()}
+    figures |= {f"threads.{name}": seconds for name, seconds in manifest["thread_seconds"].items()}
+    return figures | {"units": units, "seconds_per_unit": figures["stage.score"] / units, "on": manifest["devices"]}
+
+
+def score(work: Workload, scratch: Scratch, client: Any = None) -> Run:
+    """With a fitted model and no report. The workload's `top` is the job's."""
+    lake, (output, clear) = lake_of(work, scratch), output_folder(scratch)
+    options = {"model": table_model(lake, work.detector, work.device), "top": work.param("top", 200), "report": False}
+    options |= {"cluster": "none"} if client is None else {"client": client}
+    return Run(
+        lambda: gpuanom.score(lake.path, output, device=work.device, **options),
+        lambda result: require_scored(lake, result.scores),
+        lake.rows,
+        clear,
+        lambda result: _stages(result.manifest),
+        warm_up=lake.rows < _LONG_JOB_ROWS,
+    )
+
+
+def without_scoring(work: Workload, scratch: Scratch) -> Run:
+    """The same job with a constant in place of the detector: the most that any detector could reach."""
+    run, lake = score(work, scratch), lake_of(work, scratch)
+    constant = mock.patch.object(gpuanom.TableModel, "_score", lambda self, X, device: np.zeros(len(X)))
+    scratch.resources.enter_context(constant)
+    return replace(run, check=lambda result: require_scored(lake, result.scores, is_ranked=False))
+
+
+def fit(work: Workload, scratch: Scratch) -> Run:
+    lake = lake_of(work, scratch)
+    head = next(pq.ParquetFile(lake.files[0]).iter_batches(10_000)).to_pandas()
+    return Run(
+        lambda: gpuanom.fit(
+            lake.path, detector=work.detector, columns=lake.columns, device=work.device, cluster="none"
+        ),
+        lambda model: require_planted_found(model.anomaly_score(head), len(head)),
+        lake.rows,
+    )
+
+
+@contextmanager
+def _on_cores(count: int | None) -> Iterator[None]:
+    """A process started in the block inherits this thread's affinity."""
+    if count is None:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(before)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def _python(arguments: list[Any], cores: int | None = None, variables: dict[str, str] | None = None) -> tuple[str, int]:
+    """A new interpreter's output and peak resident bytes. The peak is sampled: getrusage would report the parent's."""
+    readings = [0]
+
+    def resident() -> int:
+        with suppress(psutil.NoSuchProcess):
+            readings.append(process.memory_info().rss)
+        return readings[-1]
+
+    command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    with _on_cores(cores):
+        process = psutil.Popen(command, stdout=pipe, stderr=pipe, text=True, env=os.environ | (variables or {}))
+    with growth(resident):
+        output, errors = process.communicate()
+    if process.returncode:
+        raise ChildProcessError(errors.strip()[-400:])
+    return output, max(readings)
+
+
+def command(work: Workload, scratch: Scratch) -> Run:
+    """`gpuanom score` in a new process: imports, fit, scores and report. Its peak memory is the whole process's."""
+    lake, (output, clear) = lake_of(work, scratch), output_folder(scratch)
+    arguments = ["-m", "gpuanom", "score", lake.path, "-o", output, "--detector", work.detector]
+    arguments += ["--device", work.device, "--cluster", work.param("cluster", "none")]
+    arguments += ["--report" if work.param("report", True) else "--no-report"]
+    caches = ("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR") if work.param("cache", None) == "empty" else ()
+    variables = {name: str(output.parent / name) for name in caches}
+    if work.operation == "memory":
+        table_model(lake, work.detector, work.device)  # fills the cache, so that the peak is not a compiler's
+    return Run(
+        lambda: _python(arguments, work.param("cores", None), variables)[1],
+        lambda peak: require_scored(lake, output / "scores"),
+        lake.rows,
+        clear,
+        lambda peak: _stages(json.loads((output / "manifest.json").read_text())) | {"peak_host_bytes": peak},
+        warm_up=work.operation != "memory",
+    )
+
+
+def plan(work: Workload, scratch: Scratch) -> Run:
+    """Listing, footers and units, in a new process."""
+    lake = lake_of(work, scratch)
+
+    def call() -> dict[str, Any]:
+        output, peak = _python(["-c", _PLAN, lake.path])
+        return json.loads(output) | {"peak_host_bytes": peak, "files": len(lake.files)}
+
+    def check(figures: dict[str, Any]) -> None:
+        require(figures["planned_rows"] == lake.rows, f"{figures['planned_rows']:,} of {lake.rows:,} rows planned")
+
+    return Run(call, check, lake.rows, details=dict, warm_up=False)
