@@ -8,13 +8,14 @@ import typer
 
 from gpuanom.cli.bench import bench
 from gpuanom.cli.demo import demo
+from gpuanom.cli.evaluate import evaluate
 from gpuanom.cli.inspect import inspect
 from gpuanom.cli.jobs import fit, score
 from gpuanom.errors import GpuanomError
 from gpuanom.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (score, fit, inspect, demo, bench):
+for command in (score, fit, evaluate, inspect, demo, bench):
     app.command()(command)
 
 

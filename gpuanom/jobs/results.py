@@ -39,7 +39,7 @@ def write_results(
     scored = [match_name(name, columns, "The model") for name in model.features]
     features = [Feature(name, top.field(names[name]).type, model.profile, at) for at, name in enumerate(scored)]
     files = FileCounts([file["file"] for file in manifest["inputs"]], *tally.files[:, [ROWS, FLAGGED, MISSING_CELLS]].T)
-    places = Places(files, np.count_nonzero((tally.normal_counts + tally.flagged_counts)[:, MISSING]))
+    places = Places(files, int(np.count_nonzero((tally.normal_counts + tally.flagged_counts)[:, MISSING])))
     findings = Findings.of(top, tally.top_values, tally.top_places[:, 0], partial(_explain, model), features, places)
     table = findings.table()
     with (folder / TOP_PARQUET).replacing() as target:

@@ -69,9 +69,9 @@ def feature_chart(feature: Feature, normal: np.ndarray, flagged: np.ndarray) -> 
     shares = {"normal": normal / max(normal.sum(), 1), "flagged over": flagged / max(flagged.sum(), 1)}
     # On a square-root scale, or one common value would flatten all others.
     tallest = math.sqrt(max(own[:MISSING].max() for own in shares.values())) or 1.0
-    start, span = 0.14, 0.72
+    start, span = 0.15, 0.7
     slots = {at: (start + span * at / BINS, span / BINS, "in this bin") for at in range(BINS)}
-    slots |= {BELOW: (0.02, 0.05, "below the usual range"), ABOVE: (0.93, 0.05, "above the usual range")}
+    slots |= {BELOW: (0.005, 0.05, "below the usual range"), ABOVE: (0.945, 0.05, "above the usual range")}
     bars = [
         Bar(left, width, math.sqrt(own[at]) / tallest, style, f"{percent(own[at])} of {style.split()[0]} rows {where}")
         for style, own in shares.items()
@@ -79,16 +79,22 @@ def feature_chart(feature: Feature, normal: np.ndarray, flagged: np.ndarray) -> 
         if own[at]
     ]
     ends = [Tick(start, feature.roughly(feature.low))]
-    ends += [Tick(start + span, feature.roughly(feature.high))] * (feature.high > feature.low)
+    if feature.high > feature.low:
+        ends.append(Tick(start + span, feature.roughly(feature.high)))
+        if len(middle := feature.roughly(feature.low / 2 + feature.high / 2)) < 9 and middle != ends[-1].text:
+            ends.append(Tick(start + span / 2, middle))
     y_ticks = [Tick(math.sqrt(share) / tallest, percent(share)) for share in (0.01, 0.1, 0.25, 0.5, 1)]
     ours, theirs = shares["flagged over"], shares["normal"]
     parts = {"Outside the usual range": [BELOW, ABOVE], "Missing": [MISSING]}
     note = " ".join(
         f"{what}: {percent(ours[at].sum())} of flagged rows, {percent(theirs[at].sum())} of normal."
         for what, at in parts.items()
-        if ours[at].any() or theirs[at].any()
+        if max(ours[at].sum(), theirs[at].sum()) >= 0.01
     )
-    x_ticks = [Tick(0.045, "<"), *ends, Tick(0.955, ">")]
+    if max(len(end.text) for end in ends) > 7:  # too long to stand between the two outer bars' marks
+        x_ticks = [Tick(0.5, feature.usual)]
+    else:
+        x_ticks = [Tick(0.03, "<"), *ends, Tick(0.97, ">")]
     return Chart(feature.name, bars, x_ticks, [tick for tick in y_ticks if tick.place <= 1], note)
 
 
@@ -124,10 +130,11 @@ def _place_chart(level: Level, measure: Measure, suspects: Suspects, what: str) 
         )
         for index, at in enumerate(order)
     ]  # fmt: skip
-    labels = [shortened(level.labels[at], 26) for at in order]
+    labels = [shortened(level.labels[at], 24) for at in order]
     step = math.ceil(len(labels) * (max(map(len, labels), default=0) + 2) / _AXIS_CHARACTERS) or 1
     x_ticks = [Tick((index + 0.5) * slot, labels[index]) for index in range((step - 1) // 2, len(labels), step)]
-    if step > 1 and order:
+    if step > 1:
+        x_ticks = x_ticks if max(map(len, labels)) <= 10 else []
         highest = sorted(order, key=lambda at: -rates[at])[:3]
         note += f" Highest: {', '.join(f'{shortened(level.name(at), 80)} ({written(rates[at])})' for at in highest)}."
     y_ticks = [Tick(rate / tallest, written(rate)) for rate in _round_numbers(0, tallest, 4)]

@@ -12,11 +12,11 @@ from markupsafe import Markup
 from gpuanom.report.charts import feature_chart, place_charts, score_chart
 from gpuanom.report.findings import Findings
 from gpuanom.report.text import as_texts, number, percent, plural, shortened, visible
-from gpuanom.report.triage import Group, Kind
+from gpuanom.report.triage import VARIANTS, Group, Kind
 from gpuanom.tables.profile import MISSING
 
 _MOST_GROUPS, _MOST_SUSPECTS, _MOST_CHARTS = 8, 10, 6
-_EXAMPLES, _ISOLATED_EXAMPLES = 2, 20
+_EXAMPLES, _ISOLATED_EXAMPLES = 3, 20
 _LEADING_ROWS, _MOST_ROW_COLUMNS, _MOST_LISTED_COLUMNS = 100, 40, 2000
 _CROWDED_SHARE = 0.8
 
@@ -86,7 +86,7 @@ def _template() -> jinja2.Template:
 def _section(kind: Kind, findings: Findings) -> _Section:
     groups = [group for group in findings.groups if group.kind is kind]
     if kind is Kind.PATTERN:
-        groups.sort(key=lambda group: -len(group.rows))
+        groups.sort(key=lambda group: (group.title == VARIANTS, -len(group.rows)))
     return _Section(kind, sum(len(group.rows) for group in groups), groups[:_MOST_GROUPS], groups[_MOST_GROUPS:])
 
 
@@ -111,10 +111,9 @@ def _leading_features(findings: Findings, histograms: Histograms, cited: Counter
 
 
 def _row_columns(findings: Findings, shown: list[int], names: dict[str, str]) -> list[str]:
-    """All of them, or of a wide table those that the shown rows' reasons name, then the first."""
+    """Those that the shown rows' reasons name most come first, so that they show without scrolling."""
     cited = Counter(reason.feature.name for index in shown for reason in findings.rows[index].reasons)
-    kept = set(sorted(names, key=lambda name: -cited[name])[:_MOST_ROW_COLUMNS])
-    return [name for name in names if name in kept]
+    return sorted(names, key=lambda name: -cited[name])[:_MOST_ROW_COLUMNS]
 
 
 def _rows(findings: Findings, shown: list[int], names: dict[str, str]) -> dict[int, dict[str, Any]]:

@@ -105,7 +105,7 @@ class Places:
             numbers = np.full(len(rows), -1)
             numbers[accepted] = len(found) + np.arange(len(accepted))
             owners = np.maximum(owners, numbers[level.of_file])
-            for at in accepted:
+            for at in accepted.tolist():
                 evidence = self._evidence(measure, int(events[at]), int(rows[at]), rest[at], level.name(at))
                 found.append(Suspect(level.name(at), evidence, int(events[at])))
         kept = sorted(np.unique(owners[owners >= 0]), key=lambda at: -found[at].events)

@@ -15,6 +15,7 @@ from gpuanom.report.text import number, percent
 
 FEWEST_REPEATS = 3
 FAR_FENCES = 3
+VARIANTS = "variants of other patterns"
 _RARELY_NEGATIVE = 0.005
 _DOMINATED = 0.5  # a second reason below this weight leaves the first to describe the row
 _NINES = re.compile(r"-?9{3,}(\.(9+|25))?")
@@ -72,7 +73,7 @@ class _Rows(NamedTuple):
     """What a rule looks at."""
 
     left: dict[int, TopRow]  # those that no earlier rule took
-    count: int
+    n_top: int
     features: Sequence[Feature]
     places: Places
 
@@ -168,6 +169,7 @@ def _patterns(rows: _Rows) -> Iterator[Group]:
         for traits in _descriptions(row.reasons) if row.is_flagged and row.reasons else ():
             fitting[traits].append(index)
     queue, taken = sorted((-len(own), traits) for traits, own in fitting.items()), set[int]()
+    alike = {index for own in fitting.values() if len(own) >= FEWEST_REPEATS for index in own}
     while queue and -queue[0][0] >= FEWEST_REPEATS:
         count, traits = heapq.heappop(queue)
         own = fitting[traits] = [index for index in fitting[traits] if index not in taken]
@@ -176,10 +178,13 @@ def _patterns(rows: _Rows) -> Iterator[Group]:
             continue
         taken.update(own)
         title = " and ".join(f"{side} {rows.features[at].name}" for at, side in traits)
-        yield Group(Kind.PATTERN, title, f"{len(own):,} of the top {rows.count:,} rows have {title}", own)
+        yield Group(Kind.PATTERN, title, f"{len(own):,} of the top {rows.n_top:,} rows have {title}", own)
+    # These lost their fellows to larger patterns, which does not make them isolated.
+    if variants := sorted(alike - taken):
+        yield Group(Kind.PATTERN, VARIANTS, "shares reasons with rows of the other patterns", variants)
 
 
 def _isolated(rows: _Rows) -> Iterator[Group]:
     if own := [index for index, row in rows.left.items() if row.is_flagged and row.reasons]:
-        evidence = "no sign of a bad value or a bad batch, and in no recurring pattern"
+        evidence = "no sign of a bad value or a bad batch, and hardly any other top row has these reasons"
         yield Group(Kind.ISOLATED, "isolated", evidence, own)
