@@ -13,9 +13,9 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
 from gpuanom.detector import Detector
-from gpuanom.device import Device, Gpu
+from gpuanom.device import Device, Gpu, choose_device
 from gpuanom.errors import InputError
-from gpuanom.inputs import Rows, as_rows, is_dask
+from gpuanom.inputs import Rows, as_rows
 from gpuanom.model_file import State
 from gpuanom.neighbors.index import Index, Queries
 from gpuanom.neighbors.search import ALGORITHMS, Neighbors, nearest
@@ -82,12 +82,10 @@ class NeighborDetector(Detector):
     @available_if(_for_outliers)
     def fit_predict(self, X: Any, y: None = None, **fit_options: Any) -> Any:
         """Fit, and label the rows of `X`: -1 for an outlier, 1 for any other. Only with `novelty=False`."""
-        rows = X if is_dask(X) else as_rows(X)
+        rows = as_rows(X)
         self.fit(rows, **fit_options)
         labels = np.where(-self.training_scores_ < self.offset_, -1, 1)
-        if is_dask(X):
-            return labels
-        return rows.wrap(self._device_for(rows).put(labels) if rows.on_gpu else labels, "predict")
+        return rows.wrap(choose_device("cuda").put(labels) if rows.on_gpu else labels, "predict")
 
     @available_if(_for_novelties)
     def anomaly_score(self, X: Any) -> Any:
@@ -135,9 +133,8 @@ class NeighborDetector(Detector):
     def _score(self, X: Array, device: Device, leave_out_match: bool = False) -> Array:
         """With `leave_out_match`, a row that equals a fitted row gets that row's training score."""
         xp, index = device.xp, self._index
-        scores = xp.empty(len(X))
         if not len(X):
-            return scores
+            return xp.empty(0)
         points, stretch = index.space.embed(X, device)
         if not leave_out_match:
             return self._score_points(points, stretch, device)
@@ -216,7 +213,7 @@ class NeighborDetector(Detector):
         return state
 
     def _restore(self, state: State) -> None:
-        self._index = Index.restore(state, self.metric, self.n_features_in_)
+        self._index = Index.restore(state, self.n_features_in_)
         self._point_scores = state.array("point_scores", "f8", (len(self._index),))
         self.training_scores_ = state.array("training_scores", "f8", (None,))
 

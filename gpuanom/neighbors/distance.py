@@ -25,7 +25,7 @@ class NeighborDistance(NeighborDetector):
     algorithm : {"auto", "tree", "brute", "cuml"}, default="auto"
         How neighbours are found. All are exact.
     contamination : "auto" or float in (0, 0.5], default="auto"
-        The share of the fitted rows that are outliers. "auto" puts the threshold at Tukey's upper fence of their scores.
+        The share of the fitted rows that are outliers. "auto" flags scores above Tukey's upper fence of theirs.
     novelty : bool, default=False
         False labels the fitted rows, through `fit_predict`; True scores new rows.
     device : {"auto", "cpu", "cuda"}, default="auto"

@@ -12,7 +12,7 @@ from gpuanom.errors import InputError
 from gpuanom.model_file import State
 from gpuanom.neighbors.distinct import find_distinct, row_hashes
 from gpuanom.neighbors.launch import launch
-from gpuanom.neighbors.space import Space
+from gpuanom.neighbors.space import METRICS, Space
 from gpuanom.neighbors.tree import LEAF, Tree, pack, tree_order
 from gpuanom.neighbors.walk import box_distance, load_query
 from gpuanom.typing import Array
@@ -146,10 +146,12 @@ class Index:
 
     def state(self) -> State:
         arrays = {"points": self.points, "repeats": self.repeats}
-        return State(arrays, {"exponent": self.space.exponent, "salt": self._salt})
+        return State(arrays, {"metric": self.space.metric, "exponent": self.space.exponent, "salt": self._salt})
 
     @classmethod
-    def restore(cls, state: State, metric: str, n_columns: int) -> "Index":
+    def restore(cls, state: State, n_columns: int) -> "Index":
+        metric = state.values["metric"]
+        state.require(metric in METRICS, "metric")
         dtype = "f4" if state.arrays["points"].dtype == "f4" else "f8"
         points = state.array("points", dtype, (None, n_columns + (metric == "cosine")))
         repeats = state.array("repeats", "i4", (len(points),))

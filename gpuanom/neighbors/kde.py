@@ -11,7 +11,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from gpuanom.detector import Detector
 from gpuanom.device import Device, to_host
 from gpuanom.errors import InputError
-from gpuanom.inputs import Rows
+from gpuanom.inputs import Rows, is_dask
 from gpuanom.model_file import State
 from gpuanom.neighbors.bandwidth import choose_bandwidth
 from gpuanom.neighbors.base import NEIGHBOR_COUNT, NeighborDetector, require_two_rows
@@ -43,7 +43,7 @@ class KernelDensity(NeighborDetector):
     algorithm : {"auto", "tree", "brute", "cuml"}, default="auto"
         How those neighbours are found. All are exact.
     contamination : "auto" or float in (0, 0.5], default="auto"
-        The share of the fitted rows that are outliers. "auto" puts the threshold at Tukey's upper fence of their scores.
+        The share of the fitted rows that are outliers. "auto" flags scores above Tukey's upper fence of theirs.
     novelty : bool, default=False
         False labels the fitted rows, through `fit_predict`; True labels new rows, through `predict`.
     device : {"auto", "cpu", "cuda"}, default="auto"
@@ -109,7 +109,8 @@ class KernelDensity(NeighborDetector):
 
     def score(self, X: Any, y: None = None) -> float:
         """The log likelihood of the rows of `X`. `y` is ignored."""
-        return float(self._apply(X, "score_samples", wrap=False).sum())
+        total = self._apply(X, "score_samples", wrap=False).sum()
+        return float(total.compute() if is_dask(total) else total)
 
     def _neighbors_asked(self) -> int:
         return int(self.n_neighbors or 1)
@@ -182,6 +183,7 @@ class KernelDensity(NeighborDetector):
 
     def _restore(self, state: State) -> None:
         super()._restore(state)
+        state.require(self._index.space.metric == self.metric, "metric")
         self.bandwidth_, self._fitted_kernel = float(state.array("bandwidth", "f8", (1,))[0]), state.values["kernel"]
         state.require(0 < self.bandwidth_ < math.inf and self._fitted_kernel in KERNELS, "kernel or bandwidth")
         self._weights = state.array("weights", "f8", (len(self._index),)) if "weights" in state.arrays else None

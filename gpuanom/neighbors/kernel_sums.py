@@ -11,7 +11,7 @@ from gpuanom.neighbors.kernel_shapes import EPANECHNIKOV, EXPONENTIAL, GAUSSIAN,
 from gpuanom.neighbors.launch import launch
 from gpuanom.neighbors.simd import leaf_distances
 from gpuanom.neighbors.tree import LEAF, Tree
-from gpuanom.neighbors.walk import box_distance, descend, farthest, inner, load_query, move_on, start_walk
+from gpuanom.neighbors.walk import box_distance, descend, farthest, inner, load_query, move_on, start_walk, uncounted
 from gpuanom.typing import Array
 
 ROWS_A_THREAD = 2
@@ -45,7 +45,7 @@ def log_sums(
     return sums
 
 
-@njit(nogil=True, _nrt=False, fastmath={"contract"}, forceinline=True)
+@uncounted(fastmath={"contract"}, forceinline=True)
 def _exp2(power: float) -> float:
     """For powers up to 0, to 1e-14, and never quite 0. Unlike the library's, it can be vectorised."""
     power = power if power > -1000.0 else -1000.0
@@ -56,7 +56,7 @@ def _exp2(power: float) -> float:
     return value * np.int64(np.int64(np.int32(whole) + 1023) << 52).view(np.float64)
 
 
-@njit(nogil=True, _nrt=False, fastmath={"reassoc", "nsz"}, error_model="numpy")
+@uncounted(fastmath={"reassoc", "nsz"})
 def _tail_sum(falloffs: Array, weights: Array, leaf: int, shift: float, rate: float) -> float:
     total = 0.0
     for point in range(len(falloffs)):

@@ -3,11 +3,13 @@
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from gpuanom.neighbors.tree import LEAF
+
+# Callers do not pass the typing context, which Numba's own annotations would demand.
+intrinsic: Any = extending.intrinsic
 
 
 def _vector_at(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:

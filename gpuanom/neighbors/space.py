@@ -82,7 +82,7 @@ class Space:
 
 
 def times_power_of_two(values: Array, exponent: Any, xp: Any) -> Array:
-    """Exact short of overflow, which gives the largest finite value's neighbour, infinity, without a warning."""
+    """Exact, short of overflow or underflow, which pass without a warning."""
     with np.errstate(over="ignore", under="ignore"):
         if isinstance(exponent, int) and abs(exponent) < 126:
             return values * 2.0**exponent

@@ -1,5 +1,7 @@
 """The CPU's side of kernels/neighbors/{distance,walk,lists}.cuh: distances, the traversal and a query's list."""
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
@@ -7,11 +9,17 @@ from gpuanom.neighbors.simd import lowest_bit
 from gpuanom.neighbors.tree import LEAF
 from gpuanom.typing import Array
 
-# For functions that allocate nothing: counting references to shared arrays would make the threads queue.
-inner = njit(nogil=True, _nrt=False, error_model="numpy", forceinline=True)
-
 # Beyond this length a heap is quicker than a sorted list.
 _LONGEST_SORTED = 128
+
+
+def uncounted(**options: Any) -> Any:
+    """`njit` for a function that allocates nothing. Counting references to shared arrays would make threads queue."""
+    options["_nrt"] = False
+    return njit(nogil=True, error_model="numpy", **options)
+
+
+inner = uncounted(forceinline=True)
 
 
 @inner
@@ -36,7 +44,7 @@ def point_distance(points: Array, position: int, query: Array, manhattan: bool) 
     return total
 
 
-@njit(nogil=True, _nrt=False, fastmath={"reassoc", "contract", "nsz"})
+@uncounted(fastmath={"reassoc", "contract", "nsz"})
 def box_distance(boxes: Array, node: int, query: Array, manhattan: bool) -> float:
     """At most the distance to any point in the box, though it adds the columns in whatever order is quickest."""
     total = zero = boxes.dtype.type(0)

@@ -1,5 +1,5 @@
 // Weighted sums of a density kernel over the tree. A thread owns ROWS queries, so that one load of a point
-// serves several. SHAPE numbers the kernels as density.py does.
+// serves several. SHAPE numbers the kernels as kernel_shapes.py does.
 //
 // A row adds only the leaves that it wants itself, left to right, so the rest of its packet never changes its
 // sum. Kernels with a tail are 2^(-rate * falloff); their sums are relative to the least falloff met so far.

@@ -12,7 +12,8 @@ extern "C" __global__ void nearest_among(
   list.open(distances + row * k, positions + row * k, k);
   for (int i = 0; i < width; i++) {
     int position = candidates[row * width + i];
-    if (position != skips[row]) list.offer({point_distance<1>(points + (long long)position * COLUMNS, query), position});
+    if (position == skips[row]) continue;
+    list.offer({point_distance<1>(points + (long long)position * COLUMNS, query), position});
   }
   list.close();
 }

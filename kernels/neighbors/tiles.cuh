@@ -65,15 +65,15 @@ struct Products {
     for (int step = 0; step < STEPS; step++) {
       uint4 own[4], points[4];
       #pragma unroll
-      for (int i = 0; i < 4; i++) own[i] = queries.at(step, i), points[i] = leaf[step * 128 + i * 32 + threadIdx.x % 32];
+      for (int i = 0; i < 4; i++)
+        own[i] = queries.at(step, i), points[i] = leaf[step * 128 + i * 32 + threadIdx.x % 32];
       multiply([&](Part of_queries, Part of_points) {
         #pragma unroll
         for (int i = 0; i < 8; i++) {
           uint4 upper = own[i % 2 * 2], lower = own[i % 2 * 2 + 1], other = points[i / 2];
-          mma_m16n8k16(
-              fragments[i % 2][i / 2],
-              of_queries == FRONT ? uint4{upper.x, lower.x, upper.y, lower.y} : uint4{upper.z, lower.z, upper.w, lower.w},
-              of_points == FRONT ? uint2{other.x, other.y} : uint2{other.z, other.w});
+          uint4 front = {upper.x, lower.x, upper.y, lower.y}, back = {upper.z, lower.z, upper.w, lower.w};
+          uint2 part = of_points == FRONT ? uint2{other.x, other.y} : uint2{other.z, other.w};
+          mma_m16n8k16(fragments[i % 2][i / 2], of_queries == FRONT ? front : back, part);
         }
       });
     }

@@ -32,7 +32,8 @@ extern "C" __global__ void split_keys(
     const int* __restrict__ columns, long long* __restrict__ keys) {
   long long place = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (place >= count) return;
-  long long node = place >> shift, first = node << shift, middle = (first + min(first + (1ll << shift), 0ll + count)) / 2;
+  long long node = place >> shift, first = node << shift;
+  long long middle = (first + min(first + (1ll << shift), 0ll + count)) / 2;
   const real* column = points + columns[node];
   double value = double(column[(long long)order[place] * width]) - column[(long long)order[middle] * width];
   long long high = __double_as_longlong(value) >> 32;

@@ -161,7 +161,8 @@ static void mma_m16n8k16(float (&sums)[4], uint4 a, uint2 b) {
   unsigned lane = threadIdx.x % 32, words[] = {a.x, a.z, a.y, a.w, b.x, b.y};
   for (int i = 0; i < 12; i++) {
     unsigned half = words[i / 2] >> i % 2 * 16, exponent = half >> 10 & 31, fraction = half & 1023;
-    warp[lane][i] = ldexpf(exponent ? fraction + 1024 : fraction, max(int(exponent), 1) - 25) * (half & 0x8000 ? -1 : 1);
+    float size = ldexpf(exponent ? fraction + 1024 : fraction, max(int(exponent), 1) - 25);
+    warp[lane][i] = half & 0x8000 ? -size : size;
   }
   __syncwarp();
   for (int i = 0; i < 4; i++)
