@@ -18,7 +18,7 @@ def median(ordered: np.ndarray) -> float:
 
 def deviations(column: np.ndarray, center: float) -> np.ndarray:
     """The finite, non-zero distances from `center`, sorted."""
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         distances = sorted_finite(np.abs(column.astype(np.float64) - center))
     return distances[np.searchsorted(distances, 0, "right") :]
 

@@ -17,7 +17,7 @@ def interpolate(low: float, high: float, share: float) -> float:
 
 def virtual_row_count(weights: np.ndarray) -> int:
     """How many rows the weights stand for. Whole weights are counts of repeats."""
-    return int(min(max(round(float(weights.sum())), np.count_nonzero(weights)), 2**52))
+    return min(max(round(float(weights.sum())), int(np.count_nonzero(weights))), 2**52)
 
 
 def weighted_quantile(values: np.ndarray, fraction: float, weights: np.ndarray | None = None) -> float:

@@ -1,6 +1,6 @@
 """gpuanom score and gpuanom fit."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -33,8 +33,8 @@ def score(
     fitting = o.fit_options(locals())
     from gpuanom.cli.summary import show_job
 
-    shown = {"top": top, "report": report, "keep": o.names(keep), "progress": True}
-    placed = {"device": device, "cluster": cluster, "storage_options": o.pairs(storage_options)}
+    shown: dict[str, Any] = {"top": top, "report": report, "keep": o.names(keep), "progress": True}
+    placed = o.placement(device, cluster) | {"storage_options": o.pairs(storage_options)}
     show_job(gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting))
 
 
@@ -63,7 +63,7 @@ def fit(
     writable(output, storage)
     with ProgressBar() as bar:
         bar.stage("Fitting")
-        model = gpuanom.fit(inputs, where=where, device=device, cluster=cluster, storage_options=storage, **fitting)
+        model = gpuanom.fit(inputs, where=where, storage_options=storage, **o.placement(device, cluster), **fitting)
     model.save(output, storage)
     show_model(model)
     say(f"Wrote {output}")

@@ -1,11 +1,13 @@
 """The options that several commands share."""
 
 import ast
+import re
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 _FITTING, _RUNNING = "Fitting", "Where it runs"
+_CREDENTIAL = re.compile("key|secret|token|password|user")  # stays text even if it is all digits
 
 Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Parquet files, folders, globs or URLs.")]
 Where = Annotated[str | None, Option(metavar="EXPR", help='Only these rows, as in "year = 2023 and fare > 0".')]
@@ -36,9 +38,15 @@ Cluster = Annotated[
 ]
 
 
+def placement(device: str, cluster: str | None) -> dict[str, Any]:
+    from gpuanom.device import gpu_count
+
+    return {"device": device, "cluster": cluster or ("cuda" if device != "cpu" and gpu_count() > 1 else None)}
+
+
 def value_of(text: str) -> Any:
     """A number, boolean, None or other literal if `text` spells one, else the text."""
-    words = {"true": True, "false": False, "none": None}
+    words = {"true": True, "false": False}
     try:
         return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -49,7 +57,8 @@ def pairs(texts: list[str] | None) -> dict[str, Any]:
     for text in texts or ():
         if "=" not in text:
             raise BadParameter(f"{text!r} is not NAME=VALUE.")
-    return {name: value_of(value) for name, value in (text.split("=", 1) for text in texts or ())}
+    split = (text.split("=", 1) for text in texts or ())
+    return {name: value if _CREDENTIAL.search(name) else value_of(value) for name, value in split}
 
 
 def names(texts: list[str] | None) -> list[str] | None:

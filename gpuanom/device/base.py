@@ -1,10 +1,12 @@
 """What the rest of the package may ask of a device. The base class is the CPU."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from gpuanom.typing import Array
@@ -26,7 +28,9 @@ class Device:
 
     def staging(self, shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C") -> np.ndarray:
         """Empty host memory from which `put` is quickest."""
-        return np.empty(shape, dtype, order)
+        # Arrow's pool reuses large blocks. malloc would map fresh pages for each, and faulting them in is slow.
+        buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
+        return np.ndarray(shape, dtype, buffer, order=order)
 
     @contextmanager
     def own_stream(self) -> Iterator[None]:

@@ -42,7 +42,7 @@ def grow(
     on_gpu = None if device.xp is np else _gpu_grower()
     device = device if on_gpu else CPU
     size, n_columns = members.shape[1], sample.shape[1]
-    rules = Rules(*map(device.put, (sample, _NORMALS, units)), max_depth, tag_mask(n_columns))
+    rules = Rules(device.put(sample), device.put(_NORMALS), device.put(units), max_depth, tag_mask(n_columns))
     # An oblique cut may miss all of a node's rows, so only depth bounds its splits.
     most_splits = max(1, min(2**max_depth - 1, size // 2 * max_depth if terms else size - 1))
     column_terms = 0 if terms == n_columns else max(terms, 1)

@@ -21,13 +21,13 @@ _LEFT_SPLITS, _RIGHT_SPLITS, _ENDS_TREE, _FLAG_BITS = 1, 2, 4, 3
 
 
 class _Forest(NamedTuple):
+    divisor: float
     roots: np.ndarray
     children: np.ndarray
     cuts: np.ndarray
     columns: np.ndarray
     weights: np.ndarray
     scaling: np.ndarray
-    divisor: float
 
 
 class CpuScorer:
@@ -35,7 +35,7 @@ class CpuScorer:
         weights = (trees.weights.astype(np.uint32) << 16).view(np.float32)
         arrays = (paths.roots, paths.children, trees.cuts, trees.columns, weights, scaling)
         # Unpickled and loaded arrays can be read-only, which Numba would compile afresh for.
-        self._forest = _Forest(*(np.require(array, requirements="CW") for array in arrays), paths.divisor)
+        self._forest = _Forest(paths.divisor, *(np.require(array, requirements=["C", "W"]) for array in arrays))
         self._trees = trees
         sweeps = len(trees.cuts) <= _SWEEP_SPLITS_A_LEVEL * len(trees.roots) * paths.depth
         self._steps = _plan_sweep(self._forest) if sweeps else np.empty((0, 4), np.int32)

@@ -113,7 +113,8 @@ class GpuScorer:
             kind, terms = _SPARSE, _padded(pairs.reshape(len(pairs), 2 * pairs.shape[1]), 4)
         else:
             kind, terms = (_DENSE if trees.is_oblique else _AXIS), _padded(trees.weights, 8).view(np.uint32)
-        return kind, *map(self._for_all_streams, (self._paths.roots, splits, terms))
+        roots, splits, terms = map(self._for_all_streams, (self._paths.roots, splits, terms))
+        return kind, roots, splits, terms
 
     def _launch_linked(self, file: str, name: str, X: Array, *extra: Any) -> None:
         threads, row_bytes = 256, 32 * -(-self._width // 8)

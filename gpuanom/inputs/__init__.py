@@ -38,7 +38,7 @@ def as_rows(X: Any) -> Rows:
     if on_gpu(X):
         return MatrixRows(_device_matrix(X))
     if isinstance(X, np.ma.MaskedArray):
-        X = X.astype("f8").filled(np.nan)
+        X = np.ma.filled(X.astype("f8"), np.nan)
     X = check_array(X, accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=0, input_name="X")
     if X.dtype.kind not in "fiub":
         raise InputError(f"X holds {X.dtype}, not numbers.")

@@ -64,7 +64,7 @@ def _decimal_as_float(column: pa.Array) -> pa.Array:
     if kind.bit_width == 128 and 0 <= kind.scale <= 22:
         words = np.frombuffer(column.buffers()[1], "i8")[2 * column.offset :][: 2 * len(column)]
         low, high = words[::2], words[1::2]
-        if ((high == low >> 63) & (-(2**53) < low) & (low < 2**53)).all():
+        if ((high == low >> 63) & (low > -(2**53)) & (low < 2**53)).all():
             return _with_nulls_of(column, low / 10.0**kind.scale)
     return column.cast(pa.string()).cast(pa.float64())
 

@@ -107,9 +107,11 @@ def _plan(
     """The options of each trial, all checked before any row is read, and its part in the sweep."""
     if len(sweep) > 1:
         raise InputError(f"--sweep takes one parameter at a time, not {' and '.join(sweep)}.")
-    settings = [{name: _plain(value)} for name, values in sweep.items() for value in values]
+    lists = {name: values for name, values in sweep.items() if np.iterable(values) and not isinstance(values, str)}
+    settings = [{name: _plain(value)} for name, values in lists.items() for value in values]
+    settings = list({str(setting): setting for setting in settings}.values())
     if sweep and not settings:
-        raise InputError(f"--sweep {next(iter(sweep))} needs at least one value.")
+        raise InputError(f"--sweep {next(iter(sweep))} needs a list of at least one value.")
     swept = [detector for detector in DETECTORS if all(_takes(detector, name) for name in sweep)]
     detectors = list(dict.fromkeys(chosen or swept or DETECTORS))
     given = {name: getattr(shared, name) for name in _NEIGHBOR_OPTIONS if getattr(shared, name) is not None}

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from gpuanom.device import gpu_count
+import numpy as np
+
 from gpuanom.device.threads import core_count, parallel_map
 from gpuanom.errors import InputError
-from gpuanom.inputs import Rows
+from gpuanom.inputs import MatrixRows, Rows
 from gpuanom.storage import Location
 
 S = TypeVar("S")
@@ -38,9 +39,13 @@ class Executor:
         """Where this process fits, in a job that asks for `device`."""
         return device
 
-    def spreading(self, rows: Rows) -> Rows:
-        """`rows`, such that a detector fitted on them shares its own queries among the workers."""
-        return rows
+    def scoring_device(self, device: str) -> str:
+        """What the tasks of a job that asks for `device` should ask for."""
+        return device
+
+    def spreading(self, matrix: np.ndarray) -> Rows:
+        """`matrix`, such that a detector fitted on it shares its own queries among the workers."""
+        return MatrixRows(matrix)
 
     def run(
         self,
@@ -83,11 +88,9 @@ class Executor:
 
 @contextmanager
 def open_executor(client: Any, cluster: str | None, device: str) -> Iterator[Executor]:
-    """The caller's client, the named cluster, a cluster of this machine's GPUs if it has several, or threads."""
+    """The caller's client, the named cluster, or this process's threads."""
     if client is not None and cluster is not None:
         raise InputError("Give either a client or a cluster, not both.")
-    if client is None and cluster is None and device != "cpu" and gpu_count() > 1:
-        cluster = "cuda"
     if client is None and cluster in (None, "none"):
         yield Executor()
         return

@@ -11,7 +11,6 @@ from gpuanom.catalog import detector_class
 from gpuanom.detector import Detector
 from gpuanom.device import CPU
 from gpuanom.errors import InputError
-from gpuanom.inputs import MatrixRows
 from gpuanom.jobs.executor import Executor, open_executor
 from gpuanom.jobs.model import TableModel
 from gpuanom.jobs.sample import sample_rows
@@ -73,7 +72,7 @@ class FitOptions:
             return None if self.reference_rows == "all" else int(self.reference_rows or REFERENCE_ROWS)
         for_threshold = 0 if isinstance(self.contamination, str) else int(_FLAGGED_IN_SAMPLE / self.contamination)
         size = min(max(REFERENCE_ROWS, for_threshold), max(_FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_CELLS // n_features))
-        a_tree = self.params.get("max_samples")
+        a_tree = self.params.get("max_samples", 1)
         return max(size, 4 * a_tree) if _is_count(a_tree) else size
 
 
@@ -102,8 +101,8 @@ def fit(
     device : {"auto", "cpu", "cuda"}, default="auto"
     client : distributed.Client, optional
         Whose workers do the reading.
-    cluster : {"local", "cuda", "none"} or a scheduler's address, optional
-        A cluster to start or join for this call. "cuda" is the default on a machine with several GPUs.
+    cluster : {"local", "cuda"} or a scheduler's address, optional
+        A cluster to start or join for this call. A script that starts one needs a `__main__` guard.
     storage_options : dict, optional
         For fsspec.
     detector : {"iforest", "eif", "lof", "kde", "glosh", "knn"}, default="iforest"
@@ -159,7 +158,7 @@ def fit_sample(
             raise InputError(f"Every sampled row holds an infinity, so {options.detector} has nothing to compare with.")
         standardized = model._standardized(sample, CPU)
         model.components = _principal_components(standardized, options.pca)
-        scores = detector.fit(executor.spreading(MatrixRows(model._projected(standardized, CPU)))).training_scores_
+        scores = detector.fit(executor.spreading(model._projected(standardized, CPU))).training_scores_
     else:
         # The scores are wanted here as well, so the threshold is taken from them rather than in a second pass.
         scores = detector.set_params(contamination="auto").fit(sample).anomaly_score(sample)

@@ -17,7 +17,7 @@ from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
 from gpuanom.jobs.executor import Executor, open_executor
 from gpuanom.jobs.fit import FitOptions, as_names, fit_dataset
-from gpuanom.jobs.lock import locked
+from gpuanom.jobs.lock import LOCK_NAME, locked
 from gpuanom.jobs.manifest import describe_job, fingerprint, read_manifest, rounded, write_manifest
 from gpuanom.jobs.model import TableModel
 from gpuanom.jobs.output import MODEL, SCORES, TOP_PARQUET, Output, refuse_overlap
@@ -152,7 +152,7 @@ class _Job:
     def run(self, saved: bytes | None, fitting: FitOptions) -> None:
         """Everything up to the manifest. An earlier job's output stays until this one is known to be sound."""
         dataset, out, executor, report = self.dataset, self.out, self.executor, self.identity["report"]
-        executor.require_access(dataset.row_groups[0].file.location, out.folder)
+        executor.require_access(dataset.row_groups[0].file.location, out.folder / LOCK_NAME)
         saved = out.model.read() if out.resumes else saved or self._fit(fitting)
         model = catalog.from_bytes(saved, self.device, "The model")
         features = [dataset.match(name, "The model") for name in model.features]
@@ -166,7 +166,8 @@ class _Job:
         if not out.resumes:
             out.begin(saved, units, result_files(report))
         with timed(self.seconds, "score"):
-            work = Work(model, reader, self.device, dataset.n_rows, self.identity["top"], out.scores, out.receipts)
+            device = executor.scoring_device(self.device)
+            work = Work(model, reader, device, dataset.n_rows, self.identity["top"], out.scores, out.receipts)
             tally, redone = self._score(work, units)
         self.shown.stage("Collecting the strangest rows")
         with timed(self.seconds, "top_rows"):

@@ -39,9 +39,9 @@ class Tally:
         indices = sorted(set(file_indices))
         files = np.zeros((len(indices), 5), np.int64, "F")
         files[:, FILE] = indices
-        counts = np.zeros((2, n_features, BINS + 3), np.int64)
+        normal, flagged = np.zeros((2, n_features, BINS + 3), np.int64)
         top = np.empty(0), np.empty((0, 2), np.int64), np.empty((0, n_features))
-        return cls(files, np.zeros(SCORE_BINS + 1, np.int64), *counts, *top)
+        return cls(files, np.zeros(SCORE_BINS + 1, np.int64), normal, flagged, *top)
 
     @classmethod
     def of(
@@ -62,8 +62,8 @@ class Tally:
         owners = np.searchsorted(ends, best, "right")
         positions = batches[0].positions if len(batches) == 1 else np.concatenate([b.positions for b in batches])
         places = np.column_stack([files[owners, FILE], positions[best]])
-        counts = (histograms(X, rows, model.profile.low, model.profile.high) for rows in (normal, flagged))
-        return cls(files, score_counts, *counts, scores[best], places, X[best].astype(np.float64))  # type: ignore[misc]
+        normal, flagged = (histograms(X, rows, model.profile.low, model.profile.high) for rows in (normal, flagged))
+        return cls(files, score_counts, normal, flagged, scores[best], places, X[best].astype(np.float64))
 
     def add(self, other: "Tally", top: int) -> None:
         np.add.at(

@@ -3,7 +3,7 @@
 import posixpath
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -84,7 +84,7 @@ def score_unit(work: Work, unit: Unit) -> Tally:
     """Write the unit's part, then its receipt. Each appears whole or not at all, so a repeat does no harm."""
     model, reader, threads = work.model, work.reader, thread_count()
     device = choose_device(work.device, model.detector._core_seconds(work.n_rows, len(model.features)))
-    schema, stride = scores_schema(reader.carried), (work.n_rows >> 18) | 1
+    schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1
     tally = Tally.empty((piece.file_index for piece in unit.pieces), len(model.features))
     tally.devices.add(device.name)
 
@@ -101,7 +101,7 @@ def score_unit(work: Work, unit: Unit) -> Tally:
         own.seconds = seconds
         return table, own
 
-    def tables() -> Iterator[pa.Table]:
+    def tables() -> Generator[pa.Table, None, None]:
         decoded = _timed_items(
             gathered(reader.batches(unit.pieces, threads), reader.batch_rows), tally.seconds, "decode"
         )

@@ -67,7 +67,7 @@ class Comparison:
         kind, value = values.type, pa.scalar(self.value)
         if pa.types.is_timestamp(kind) and isinstance(self.value, str):
             if re.search(r":\d\d(\.\d+)?(Z|[+-]\d\d(:?\d\d)?)$", self.value):
-                return [values, value.cast(pa.timestamp("us", "UTC"))]
+                return [values, value.cast(pa.timestamp("us", kind.tz or "UTC"))]
             moment = value.cast(pa.timestamp("us"))
             return [values, pc.assume_timezone(moment, kind.tz) if kind.tz else moment]
         if isinstance(self.value, str) or not is_number(kind):

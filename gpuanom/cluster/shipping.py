@@ -1,0 +1,25 @@
+"""Getting a large object to each worker once."""
+
+import pickle
+import uuid
+import warnings
+from typing import Any
+
+from distributed import Client, Future, default_client
+
+
+def current_client() -> Client | None:
+    try:
+        return default_client()
+    except ValueError:
+        return None
+
+
+def ship(client: Client, payload: Any) -> Future:
+    """A future for a copy of `payload`. Workers keep the object itself, and with it its device copies.
+
+    Unlike scattered data, it survives the loss of every worker that holds it.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(pickle.loads, pickle.dumps(payload, protocol=5), key=f"gpuanom-model-{uuid.uuid4().hex}")

@@ -1,0 +1,145 @@
+"""Nothing lost, nothing half-done."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpuanom
+from gpuanom.errors import InputError, OutputError
+from gpuanom.jobs import score, unit
+from gpuanom.jobs.lock import locked
+from gpuanom.storage import Location
+from tests.jobs.dying import OPTIONS
+from tests.jobs.lakes import files_in, job, run, scores_in, thirds, trips, write
+
+NAMES = ["k=1/a", "k=1/b", "k=2/a"]
+
+
+@pytest.fixture
+def lake(tmp_path, monkeypatch):
+    monkeypatch.setattr(unit, "FEWEST_UNIT_ROWS", 1)
+    return write(tmp_path / "in", thirds(trips()), NAMES)
+
+
+@pytest.fixture
+def unfinished(lake, tmp_path, monkeypatch):
+    """An output folder whose job scored everything and then failed."""
+    with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
+        failing.setattr(score, "top_rows", lambda *_: 1 / 0)
+        job(lake, tmp_path / "out")
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize(("how", "mode"), [("SIGKILL", "fresh"), ("SIGKILL", "overwrite"), ("SIGINT", "fresh")])
+def test_a_job_killed_at_any_point_resumes_to_the_same_bytes(how, mode, lake, tmp_path):
+    gpuanom.score(lake, tmp_path / "unbroken", **OPTIONS)
+    command = [sys.executable, "-m", "tests.jobs.dying", lake, tmp_path / "killed", how, mode]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    unbroken, earlier = files_in(tmp_path / "unbroken"), files_in(tmp_path / "killed" / "earlier")
+    outs, resumed = list((tmp_path / "killed").glob("[0-9]*")), set()
+    assert len(outs) > 20
+    for out in outs:
+        left = {name: data for name, data in files_in(out).items() if not name.startswith(("_gpuanom", "."))}
+        assert "_SUCCESS" not in left or left in (unbroken, earlier)
+        assert not (out / "scores").exists() or len(scores_in(out)) == 900
+        resumed.add(gpuanom.score(lake, out, **OPTIONS).manifest["units"]["resumed"])
+        assert files_in(out) == unbroken
+    assert {0, 3} < resumed
+
+
+def test_a_full_disk_stops_the_job_and_the_same_command_resumes(tmp_path):
+    lake = write(tmp_path / "in", [trips(50), trips(60_000)], ["a/0", "b/0"])
+    arguments = "score", lake, "--device", "cpu", "--no-report", "-o"
+    gpuanom.score(lake, tmp_path / "unbroken", device="cpu", report=False)
+    full = run(
+        *arguments, tmp_path / "out", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (400_000,) * 2)
+    )
+    assert full.returncode == 1 and "Cannot write to" in full.stderr and "Traceback" not in full.stderr
+    assert not {"scores", "_SUCCESS"} & set(os.listdir(tmp_path / "out"))
+    assert "unfinished" in run("inspect", tmp_path / "out").stdout
+    assert run(*arguments, tmp_path / "out").returncode == 0
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "unbroken")
+
+
+def test_only_unfinished_or_damaged_units_are_redone(lake, unfinished, tmp_path):
+    next(unfinished.rglob("part-000001.parquet")).write_bytes(b"cut short")
+    next(unfinished.rglob("2.receipt")).write_bytes(b"")
+    kept = next(unfinished.rglob("part-000000.parquet")).stat()
+    assert job(lake, unfinished) == job(lake, tmp_path / "unbroken")
+    assert json.loads((unfinished / "manifest.json").read_text())["units"] == {"all": 3, "resumed": 1}
+    assert next(unfinished.rglob("part-000000.parquet")).stat().st_mtime_ns == kept.st_mtime_ns
+
+
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [("inputs", {}), ("seed", {"seed": 1}), ("keep", {"keep": "fare"}), ("where", {"where": "k = 1"})],
+)
+def test_a_changed_job_is_never_mixed_with_old_parts(change, options, lake, unfinished, tmp_path):
+    if change == "inputs":
+        write(lake, [trips(300, 9)], NAMES)
+    with pytest.raises(OutputError, match=f"differs in: {change}"):
+        job(lake, unfinished, **options)
+    job(lake, unfinished, overwrite=True, **options)
+    job(lake, tmp_path / "fresh", **options)
+    assert files_in(unfinished) == files_in(tmp_path / "fresh")
+
+
+def test_a_file_that_changes_during_the_job_stops_it(lake, tmp_path, monkeypatch):
+    plan = score.plan_units
+    monkeypatch.setattr(score, "plan_units", lambda *args: write(lake, [trips(300, 9)], NAMES) and plan(*args))
+    with pytest.raises(InputError, match="k=1/a changed while"):
+        job(lake, tmp_path / "out")
+
+
+def test_overwrite_removes_only_what_the_earlier_job_wrote(lake, tmp_path):
+    out = tmp_path / "out"
+    job(lake, out, report=True)
+    (out / "notes.txt").write_text("mine")
+    before = files_in(out)
+    for options, message in [({}, "finished job"), ({"overwrite": True, "columns": ["x"]}, "--columns")]:
+        with pytest.raises(gpuanom.GpuanomError, match=message):
+            job(lake, out, **options)
+    (out / "scores" / "k=2" / "mine.parquet").write_text("mine")
+    with pytest.raises(OutputError, match=r"mine\.parquet is in the way"):
+        job(lake, out, overwrite=True)
+    (out / "scores" / "k=2" / "mine.parquet").unlink()
+    assert files_in(out) == before
+    assert len(job(lake, out, overwrite=True, where="k = 1", model=out / "model.safetensors")) == 600
+    assert (out / "notes.txt").read_text() == "mine" and not (out / "report.html").exists()
+
+
+@pytest.mark.parametrize("name", ["top.parquet", "manifest.json", "scores", "scores/x", "_SUCCESS"])
+def test_a_foreign_file_with_one_of_our_names_is_never_replaced(name, lake, tmp_path):
+    (tmp_path / "out" / name).parent.mkdir(parents=True)
+    (tmp_path / "out" / name).write_text("{}")
+    with pytest.raises(OutputError, match="in the way"):
+        job(lake, tmp_path / "out", overwrite=True)
+    assert (tmp_path / "out" / name).read_text() == "{}"
+
+
+def test_an_output_that_overlaps_the_input_is_refused(lake, tmp_path):
+    (tmp_path / "alias").symlink_to(lake)
+    job(lake, tmp_path / "old")
+    for inputs, out in [
+        (lake, lake),
+        (lake, lake / "out"),
+        (lake, tmp_path / "alias" / "out"),
+        (lake / "*", lake / "out"),
+        (tmp_path / "old" / "scores", tmp_path / "old"),
+        (tmp_path / "old" / "scores" / "k=1", tmp_path / "old"),
+        (tmp_path / "old" / "top.parquet", tmp_path / "old"),
+    ]:
+        with pytest.raises(OutputError, match="input"):
+            job(inputs, out, overwrite=True)
+    assert len(job(lake / "k=*", lake / "out")) == 900
+
+
+def test_two_jobs_cannot_share_an_output(lake, tmp_path):
+    with locked(Location.of(tmp_path / "out")):
+        second = run("score", lake, "-o", tmp_path / "out", "--overwrite")
+    assert second.returncode == 1 and "Another gpuanom job" in second.stderr

@@ -1,0 +1,191 @@
+"""What a job writes."""
+
+import datetime
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import gpuanom
+from gpuanom.catalog import DETECTORS
+from gpuanom.errors import InputError
+from gpuanom.jobs import sample, unit
+from gpuanom.jobs.executor import Executor
+from gpuanom.tables import reading
+from gpuanom.tables.dataset import open_dataset
+from tests.jobs.lakes import changed, files_in, job, scores_in, thirds, trips, write
+
+TABLE = trips()
+PARTITIONED = ["year=2022/zone=a%2Fb/x.parquet", "year=2023/zone=c/x.parquet", "year=2023/zone=d/x.parquet"]
+
+
+@pytest.mark.parametrize("detector", DETECTORS)
+def test_every_row_gets_its_models_score(detector, device, tmp_path):
+    fare = TABLE["fare"].to_numpy().copy()
+    fare[:4] = np.nan, np.inf, 1e6, np.nan
+    blank = {name: pa.array(TABLE[name].to_numpy(), mask=np.arange(900) == 3) for name in ("distance", "seats")}
+    table = changed(TABLE, fare=pa.array(fare), **blank)
+    result = gpuanom.score(write(tmp_path / "in", thirds(table)), tmp_path / "out", detector=detector, device=device)
+    scores = scores_in(tmp_path / "out").to_pandas()
+    model = gpuanom.load(tmp_path / "out" / "model.safetensors", device="cpu")
+    expected = model.anomaly_score(table.to_pandas().rename(columns=str.upper).iloc[:, ::-1])
+    np.testing.assert_allclose(scores.anomaly_score, expected, rtol=1e-5)
+    assert scores.is_anomaly.equals(scores.anomaly_score > model.threshold)
+    assert 7 <= result.flagged == scores.is_anomaly.sum() <= 11 and result.rows == 900
+    assert scores.missing_count[:5].tolist() == [1, 0, 0, 3, 0]
+    assert scores_in(tmp_path / "out")["anomaly_score"].null_count == result.manifest["rows"]["unscored"] == 1
+    assert result.top["source_row"].to_pylist()[:2] == [1, 2]
+
+
+def test_neighbour_options(tmp_path):
+    write(tmp_path / "in", [TABLE])
+    model = gpuanom.fit(tmp_path / "in", detector="knn", reference_rows=300, pca=2, contamination=0.1)
+    assert (model.sample_rows, model.detector.n_features_in_) == (300, 2)
+    assert 0.05 < np.mean(job(tmp_path / "in", tmp_path / "out", model=model)["is_anomaly"]) < 0.16
+    assert model.explain(TABLE.to_pandas()).shape == (900, 3)
+    exact = gpuanom.fit(tmp_path / "in", detector="lof", reference_rows="all", pca=3)
+    np.testing.assert_allclose(exact.anomaly_score(TABLE), exact.detector.training_scores_, rtol=1e-9)
+
+
+def test_the_output_mirrors_the_folders_and_joins_back(tmp_path):
+    scores = job(write(tmp_path / "in", thirds(TABLE), PARTITIONED), tmp_path / "out", keep=["driver", "FARE", "year"])
+    assert scores.column_names[5:] == ["driver", "fare", "year", "zone"]
+    assert scores.schema.types[:5] == [pa.string(), pa.int64(), pa.float64(), pa.bool_(), pa.int32()]
+    assert scores["source_file"].unique().to_pylist() == PARTITIONED
+    assert scores["fare"] == TABLE["fare"] and scores["zone"][0].as_py() == "a/b"
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "_SUCCESS", "manifest.json", "model.safetensors", "scores", "top.csv", "top.parquet",
+    ]  # fmt: skip
+
+
+def test_top_rows_are_the_highest_and_whole(tmp_path):
+    rng = np.random.default_rng(0)
+    table = TABLE.append_column("big", pa.array(2**62 + rng.integers(0, 2**40, 900)))
+    table = table.append_column("tags", pa.array([[n] for n in range(900)])).append_column("rank", TABLE["seats"])
+    table = table.append_column("gap", pa.array(rng.choice([np.nan, 1, 2, None], 900).tolist()))
+    scores = job(write(tmp_path / "in", thirds(table), row_group_size=50), tmp_path / "out", top=40).to_pandas()
+    top = pq.read_table(tmp_path / "out" / "top.parquet")
+    order = scores.sort_values("anomaly_score", ascending=False, kind="stable").index[:40].to_numpy()
+    assert top["anomaly_score"].to_pylist() == scores.anomaly_score[order].tolist()
+    table = table.rename_columns({"rank": "input_rank"})
+    assert str(top.select(table.column_names).to_pylist()) == str(table.take(order).to_pylist())
+
+
+def test_batches_threads_and_streaming_change_nothing(tmp_path, monkeypatch):
+    write(tmp_path / "in", [trips(5000), trips(3, 1), trips(2000, 2)], row_group_size=1500)
+    whole = job(tmp_path / "in", tmp_path / "a")
+    monkeypatch.setattr(reading, "MOST_BATCH_ROWS", 101)
+    monkeypatch.setattr(reading, "MOST_CELLS_AT_ONCE", 1)
+    assert job(tmp_path / "in", tmp_path / "b") == whole
+    monkeypatch.setattr(unit, "FEWEST_UNIT_ROWS", 1)
+    assert job(tmp_path / "in", tmp_path / "c") == whole
+    assert len({files_in(tmp_path / name)["top.parquet"] for name in "abc"}) == 1
+
+
+def test_running_out_of_memory_shrinks_batches(tmp_path, monkeypatch, device):
+    write(tmp_path / "in", [trips(3000)])
+    model, score = gpuanom.fit(tmp_path / "in"), gpuanom.TableModel._score
+    expected = job(tmp_path / "in", tmp_path / "a", model=model)
+
+    def small_only(self, X, device):
+        if len(X) > 500:
+            raise MemoryError
+        return score(self, X, device)
+
+    monkeypatch.setattr(gpuanom.TableModel, "_score", small_only)
+    assert job(tmp_path / "in", tmp_path / "b", model=model, device=device) == expected
+
+
+def test_column_roles(tmp_path):
+    rng = np.random.default_rng(0)
+    numbers = {name: rng.integers(0, 9, 100) for name in ("id", "user_id", "VendorID", "paid", "humid")}
+    others = {"n": np.arange(100) + 7, "ok": rng.random(100) < 0.5, "when": pd.date_range("2020", periods=100)}
+    others |= {"void": pa.nulls(100, pa.float64()), "box": [{"a": 1}] * 100, "note": ["x"] * 100}
+    write(tmp_path / "in", [pa.table(numbers | others)], ["k=1/a"])
+    model = gpuanom.fit(tmp_path / "in")
+    assert model.features == ["humid", "ok", "paid"]
+    assert [model.roles[name] for name in ("id", "n", "when", "void", "box", "note", "k")] == [
+        "named like an identifier", "counts the rows", "a date or time", "holds no values", "nested", "text",
+        "a partition key",
+    ]  # fmt: skip
+    assert gpuanom.fit(tmp_path / "in", exclude=["*ID", "OK"]).features == ["humid", "paid"]
+    assert gpuanom.fit(tmp_path / "in", columns=["k", "when", "n", "*_id"]).features == ["k", "n", "user_id", "when"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": ["fair"]}, "--columns.*'fair'.*Did you mean 'fare'"),
+        ({"columns": ["driver"]}, "not numbers, in column 'driver'"),
+        ({"exclude": ["*"]}, "no column to score"),
+        ({"exclude": ["label"]}, "--exclude.*'label'"),
+        ({"keep": ["x"]}, "--keep.*'x'"),
+        ({"where": "x > 1"}, "--where.*'x'"),
+        ({"where": "fare > 1e9"}, "No row"),
+        ({"where": "driver > 3"}, "cannot compare 'driver'"),
+        ({"where": "fare + 1 > 3"}, "Cannot read --where"),
+        ({"where": "open('x')"}, "Cannot read --where"),
+        ({"detector": "svm"}, "detector must be"),
+        ({"params": {"trees": 3}}, "no --param trees"),
+        ({"params": {"n_estimators": -1}}, "n_estimators"),
+        ({"contamination": 2}, "contamination"),
+        ({"pca": 2}, "--pca is for"),
+        ({"detector": "knn", "params": {}, "pca": 9}, "--pca 9"),
+        ({"seed": -1}, "--seed"),
+        ({"top": 10**9}, "--top"),
+        ({"cluster": "big"}, "--cluster"),
+        ({"model": "m", "seed": 1}, "--seed cannot change a saved model"),
+        ({"model": gpuanom.IsolationForest()}, "needs a table model"),
+    ],
+    ids=str,
+)
+def test_bad_options_are_named_and_leave_nothing(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        job(write(tmp_path / "in", [TABLE]), tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_several_inputs_globs_and_absent_ones(tmp_path):
+    lake = write(tmp_path / "in", thirds(TABLE), PARTITIONED)
+    scores = job([lake / "year=2022", lake / "*" / "zone=[cd]", lake / PARTITIONED[1]], tmp_path / "a")
+    assert scores == job(lake, tmp_path / "b")
+    for absent in ("nothing", "*.pq"):
+        with pytest.raises(InputError, match="does not exist"):
+            job(lake / absent, tmp_path / "c")
+
+
+def test_a_saved_model_names_the_columns_that_moved(tmp_path):
+    model, later = gpuanom.fit(write(tmp_path / "old", [trips(5000)])), trips(5000, 1)
+    assert gpuanom.score(write(tmp_path / "same", [later]), tmp_path / "a", model=model).manifest["moved_columns"] == []
+    write(tmp_path / "cents", [changed(later, fare=pa.array(later["fare"].to_numpy() * 100))])
+    (moved,) = gpuanom.score(tmp_path / "cents", tmp_path / "b", model=model).manifest["moved_columns"]
+    assert moved["column"] == "fare" and "above" in moved["change"]
+
+
+def test_the_manifest(tmp_path):
+    job(write(tmp_path / "in", thirds(TABLE), PARTITIONED), tmp_path / "out", where="year = 2023", device="cpu")
+    manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
+    assert [(entry["rows"], entry["rows_written"]) for entry in manifest["inputs"]] == [
+        (None, 0),
+        (300, 300),
+        (300, 300),
+    ]
+    assert manifest["devices"] == ["cpu"] and manifest["identity"]["where"] == "year = 2023"
+    assert {"plan", "fit", "score"} <= manifest["seconds"].keys()
+    assert {"decode", "score", "write"} <= manifest["thread_seconds"].keys()
+
+
+def test_the_sample_is_uniform_and_keeps_to_few_row_groups(tmp_path, monkeypatch):
+    table = pa.table({"x": np.arange(20_000.0), "day": [datetime.date(2020, 1, 1)] * 20_000})
+    one, many = (open_dataset(write(tmp_path / str(n), [table], row_group_size=n)) for n in (20_000, 100))
+
+    def sampled(dataset, size):
+        return sample.sample_rows(dataset, reading.Reader.of(dataset, ["x"]), size, 0, Executor())[0][:, 0]
+
+    np.testing.assert_array_equal(sampled(one, 2000), sampled(many, 2000))
+    assert np.histogram(sampled(one, 2000), 4)[0].min() > 430
+    monkeypatch.setattr(sample, "MOST_SAMPLED_GROUPS", 20)
+    assert len(sampled(many, 100)) == 100 and 15 <= len(set(sampled(many, 100) // 100)) <= 20

@@ -1,0 +1,55 @@
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+import gpuanom
+from gpuanom import device
+from gpuanom.cli import app, options
+from tests.jobs.lakes import run, scores_in, thirds, trips, write
+
+
+def said(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "200"})
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+@pytest.fixture
+def lake(tmp_path):
+    return write(tmp_path / "in", thirds(trips().rename_columns({"driver": "[red]\x1b[2J"})))
+
+
+def test_fit_score_and_inspect(lake, tmp_path):
+    model, out = tmp_path / "m", tmp_path / "out"
+    flags = "--detector eif --param scale=none --param n_estimators=7 --exclude seats --contamination 0.1 --seed 3"
+    assert "excluded" in said("fit", lake, "-o", model, *flags.split())
+    parameters = gpuanom.load(model).detector.get_params()
+    assert [parameters[name] for name in ("scale", "n_estimators", "random_state")] == ["none", 7, 3]
+    assert "Flagged 90 rows" in said("score", lake, "-o", out, "--model", model, "--keep", "fare,seats")
+    assert scores_in(out).column_names[-2:] == ["fare", "seats"]
+    assert "ExtendedIsolationForest" in said("inspect", model)
+    assert "A finished job" in said("inspect", out)
+    described = said("inspect", lake)
+    assert "3 files" in described and "900 rows" in described
+    assert re.search(r"\[red\]\\x1b\[2J +string +not scored: text", described)
+
+
+def test_the_demo_finds_what_it_planted_and_spares_a_real_job(lake, tmp_path):
+    for _ in range(2):
+        assert said("demo", "--rows", 40_000, "-o", tmp_path / "demo").count("Found 32 of 32") == 3
+    said("score", lake, "-o", tmp_path / "real")
+    with pytest.raises(gpuanom.GpuanomError, match="finished job"):
+        said("demo", "--rows", 40_000, "-o", tmp_path / "real")
+
+
+def test_an_error_is_one_message(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b\n1,2\n")
+    result = run("score", tmp_path / "a.csv", "-o", tmp_path / "out")
+    assert result.returncode == 1 and re.fullmatch(r"Error: .*a\.csv is a CSV file.*\n", result.stderr)
+
+
+def test_several_gpus_make_a_cluster_the_default(monkeypatch):
+    monkeypatch.setattr(device, "gpu_count", lambda: 2)
+    chosen = [options.placement(*given)["cluster"] for given in (("auto", None), ("cpu", None), ("auto", "none"))]
+    assert chosen == ["cuda", None, "none"]
