@@ -32,8 +32,7 @@ class Findings:
         step = max(1, _CELLS_AT_ONCE // len(features))
         parts = (values[start : start + step] for start in range(0, len(values), step))
         reasons = [row for part in parts for row in reasons_of(part, explain(part), features)]
-        flags, gaps = top["is_anomaly"].to_pylist(), np.isnan(values).any(axis=1).tolist()
-        rows = list(map(TopRow, reasons, file_indices.tolist(), flags, gaps))
+        rows = list(map(TopRow, reasons, file_indices.tolist(), top["is_anomaly"].to_pylist()))
         return cls(top, features, places, rows, group_rows(rows, features, places))
 
     @cached_property

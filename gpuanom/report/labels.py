@@ -1,6 +1,7 @@
 """Which rows a label column calls anomalous."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ def _customary(counts: dict[str, int], holds: str) -> str:
 
 def _spelled(value: Any, kind: pa.DataType) -> str:
     """As the column would spell it, so that 1.0 finds 1 and True finds true."""
-    try:
-        return as_texts(pa.chunked_array([[str(value)]]).cast(kind))[0] or ""
-    except pa.ArrowException:
-        return str(value)
+    for given in (str(value), value):
+        with suppress(pa.ArrowException, OverflowError):
+            return as_texts(pa.chunked_array([[given]]).cast(kind))[0] or ""
+    return str(value)

@@ -54,6 +54,7 @@ def render_page(findings: Findings, histograms: Histograms, manifest: dict[str, 
         sections=sections,
         crowding=_crowding(findings, manifest["rows"]["flagged"]),
         suspects=[suspect for suspect in suspects if suspect.evidence not in told],
+        seldom_negative=[own for own in findings.features if own.negative_share and own.is_rarely_negative],
         most_suspects=_MOST_SUSPECTS,
         score_chart=score_chart(histograms.scores, low, high, manifest["model"]["threshold"]),
         place_charts=place_charts(places),
@@ -84,9 +85,7 @@ def _template() -> jinja2.Template:
 
 
 def _section(kind: Kind, findings: Findings) -> _Section:
-    groups = [group for group in findings.groups if group.kind is kind]
-    if kind is Kind.PATTERN:
-        groups.sort(key=lambda group: (group.title == VARIANTS, -len(group.rows)))
+    groups = sorted((group for group in findings.groups if group.kind is kind), key=lambda own: own.title == VARIANTS)
     return _Section(kind, sum(len(group.rows) for group in groups), groups[:_MOST_GROUPS], groups[_MOST_GROUPS:])
 
 

@@ -117,7 +117,7 @@ class Places:
         if measure is self.flagged:
             share = percent(events / rows)
             return f"{share} of the {plural(rows, 'row')} of {name} are flagged, against {percent(rest)} elsewhere"
-        return f"rows of {name} have {number(events / rows, 2)} missing values each, against {rest:.2g} elsewhere"
+        return f"missing values a row in {name}: {number(events / rows, 3)}, against {number(rest, 3)} elsewhere"
 
 
 def _levels(names: Sequence[str]) -> list[Level]:

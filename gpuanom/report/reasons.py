@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,8 @@ from gpuanom.report.text import VALUE_DIGITS, digits_between, percent, writer_fo
 from gpuanom.tables.profile import ABOVE, BELOW, BINS, Profile
 
 MOST_REASONS = 3
+FAR_FENCES = 3
+_RARELY_NEGATIVE = 0.005
 _LEAST_WEIGHT = 0.25  # of the leading contribution; less is noise
 _RARE_SHARE = 0.1
 
@@ -35,6 +37,14 @@ class Feature:
     @cached_property
     def usual(self) -> str:
         return self.roughly(self.low) + f" to {self.roughly(self.high)}" * (self.high > self.low)
+
+    @property
+    def is_rarely_negative(self) -> bool:
+        return self.negative_share <= _RARELY_NEGATIVE
+
+    def fences_out(self, value: Any) -> Any:
+        """Of a value or an array. 0 for a constant column, where any change at all would be infinitely far."""
+        return abs(value / 2 - self.median / 2) / (self.fence or math.inf) * 2
 
     def context(self, value: float) -> str:
         if math.isnan(value):
@@ -88,14 +98,20 @@ class Reason(NamedTuple):
 def reasons_of(values: np.ndarray, contributions: np.ndarray, features: Sequence[Feature]) -> list[list[Reason]]:
     """For each row, the features that contribute most, leading one first."""
     is_infinite = np.isinf(values)
-    weights = np.clip(np.nan_to_num(contributions), 0, None)
+    with np.errstate(over="ignore", invalid="ignore"):
+        is_far = np.column_stack([feature.fences_out(values[:, feature.index]) >= FAR_FENCES for feature in features])
+    # A far value leads whatever it contributes: rows that share a sentinel are each other's neighbours, with no gap.
+    weights = _relative(np.clip(np.nan_to_num(contributions), 0, None)) + 1.1 * is_far
     weights = np.where(is_infinite.any(axis=1, keepdims=True), is_infinite, weights)
-    weights /= np.maximum(weights.max(axis=1, keepdims=True), np.finfo(float).tiny)
     # Rounded, so that the last bits of a device's arithmetic do not decide between equal columns.
-    weights = weights.round(4)
+    weights = _relative(weights).round(4)
     leading = np.argsort(-weights, axis=1, kind="stable")[:, :MOST_REASONS]
     picked = (np.take_along_axis(array, leading, axis=1).tolist() for array in (values, weights))
     return [
         [Reason(features[at], value, weight) for at, value, weight in zip(*row, strict=True) if weight >= _LEAST_WEIGHT]
         for row in zip(leading.tolist(), *picked, strict=True)
     ]
+
+
+def _relative(weights: np.ndarray) -> np.ndarray:
+    return weights / np.maximum(weights.max(axis=1, keepdims=True), np.finfo(float).tiny)

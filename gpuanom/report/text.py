@@ -71,6 +71,8 @@ def _moment(seconds: float, layout: str) -> str:
 
 def as_texts(column: pa.ChunkedArray) -> list[str | None]:
     """Any column as text: JSON for nested values, seconds for durations, hexadecimal for bytes that are not UTF-8."""
+    if column.type == pa.uuid():
+        return [value and str(value) for value in column.to_pylist()]
     if isinstance(column.type, pa.BaseExtensionType):
         return as_texts(pa.chunked_array([chunk.storage for chunk in column.chunks], column.type.storage_type))
     if pa.types.is_duration(column.type):

@@ -10,13 +10,11 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from gpuanom.report.places import Places, Suspect
-from gpuanom.report.reasons import Feature, Reason
+from gpuanom.report.reasons import FAR_FENCES, Feature, Reason
 from gpuanom.report.text import number, percent
 
 FEWEST_REPEATS = 3
-FAR_FENCES = 3
 VARIANTS = "variants of other patterns"
-_RARELY_NEGATIVE = 0.005
 _DOMINATED = 0.5  # a second reason below this weight leaves the first to describe the row
 _NINES = re.compile(r"-?9{3,}(\.(9+|25))?")
 _INTEGER_LIMITS = {sign * 2.0**bits - less for bits in (15, 16, 31, 32, 63, 64) for sign, less in ((1, 1), (-1, 0))}
@@ -33,7 +31,6 @@ class TopRow(NamedTuple):
     reasons: list[Reason]
     file_index: int
     is_flagged: bool
-    has_missing: bool
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,6 @@ class Group:
     title: str
     evidence: str
     rows: list[int]  # indices into the top rows, ascending
-    feature: Feature | None = None  # the one that a measurement hint is about
 
 
 # A feature's index, and the side of its median that a value is on.
@@ -87,19 +83,14 @@ def _first_reasons(rows: _Rows, test: Callable[[Reason], bool]) -> dict[Feature,
     return found
 
 
-def _fences_out(feature: Feature, value: float) -> float:
-    """0 for a constant column, where any change at all is infinitely far."""
-    return abs(value - feature.median) / feature.fence if feature.fence else 0.0
-
-
 def _infinities(rows: _Rows) -> Iterator[Group]:
     for feature, values in _first_reasons(rows, lambda reason: math.isinf(reason.value)).items():
         evidence = f"{feature.name} is infinite, as after an overflow or a division by zero"
-        yield Group(Kind.MEASUREMENT, f"infinite {feature.name}", evidence, list(values), feature)
+        yield Group(Kind.MEASUREMENT, f"infinite {feature.name}", evidence, list(values))
 
 
 def _could_be_a_sentinel(feature: Feature, value: float) -> bool:
-    if _fences_out(feature, value) >= FAR_FENCES:
+    if feature.fences_out(value) >= FAR_FENCES:
         return True
     # A sentinel in more than 5% of rows moves the fence and the usual range out to itself.
     is_outermost = value <= feature.low or value >= feature.high
@@ -114,13 +105,14 @@ def _sentinels(rows: _Rows) -> Iterator[Group]:
         for index, value in values.items():
             holders[value].append(index)
         for value, own in holders.items():
-            title = f"{feature.name} = {feature.exactly(value)}"
-            evidence = f"exactly {title} in {counts[feature, value]:,} top rows, like a code for no reading"
-            yield Group(Kind.MEASUREMENT, f"repeated {title}", evidence, own, feature)
+            name, text = feature.name, feature.exactly(value)
+            evidence = f"{name} is exactly {text} in {counts[feature, value]:,} top rows, like a code for no reading"
+            yield Group(Kind.MEASUREMENT, f"repeated {name} = {text}", evidence, own)
 
 
 def _suspect_place(row: TopRow, places: Places) -> Suspect | None:
-    for suspects, applies in ((places.with_many_flagged, True), (places.with_many_missing, row.has_missing)):
+    blames_a_gap = any(math.isnan(reason.value) for reason in row.reasons)
+    for suspects, applies in ((places.with_many_flagged, True), (places.with_many_missing, blames_a_gap)):
         if row.is_flagged and applies and suspects.of_file[row.file_index] >= 0:
             return suspects.places[suspects.of_file[row.file_index]]
     return None
@@ -136,21 +128,18 @@ def _artefacts(rows: _Rows) -> Iterator[Group]:
 
 
 def _far_values(rows: _Rows) -> Iterator[Group]:
-    for feature, values in _first_reasons(rows, lambda reason: _fences_out(*reason[:2]) >= FAR_FENCES).items():
-        multiples = [_fences_out(feature, value) for value in values.values()]
+    for feature, values in _first_reasons(rows, lambda own: own.feature.fences_out(own.value) >= FAR_FENCES).items():
+        multiples = [feature.fences_out(value) for value in values.values()]
         times = " to ".join(dict.fromkeys(number(pick(multiples), 2) for pick in (min, max)))
         evidence = f"{feature.name} is {times} times as far from its median as any ordinary value"
-        yield Group(Kind.MEASUREMENT, f"extreme {feature.name}", evidence, list(values), feature)
+        yield Group(Kind.MEASUREMENT, f"extreme {feature.name}", evidence, list(values))
 
 
 def _negatives(rows: _Rows) -> Iterator[Group]:
-    def is_oddly_negative(reason: Reason) -> bool:
-        return reason.value < 0 and reason.feature.negative_share <= _RARELY_NEGATIVE
-
-    for feature, values in _first_reasons(rows, is_oddly_negative).items():
+    for feature, values in _first_reasons(rows, lambda own: own.value < 0 and own.feature.is_rarely_negative).items():
         others = f"only {percent(feature.negative_share)}" if feature.negative_share else "none"
         evidence = f"{feature.name} is negative, as {others} of its sampled values are"
-        yield Group(Kind.MEASUREMENT, f"negative {feature.name}", evidence, list(values), feature)
+        yield Group(Kind.MEASUREMENT, f"negative {feature.name}", evidence, list(values))
 
 
 def _descriptions(reasons: list[Reason]) -> Iterator[tuple[_Trait, ...]]:
