@@ -34,7 +34,7 @@ def score(
     from gpuanom.cli.summary import show_job
 
     shown: dict[str, Any] = {"top": top, "report": report, "keep": o.names(keep), "progress": True}
-    placed = o.placement(device, cluster) | {"storage_options": o.pairs(storage_options)}
+    placed: dict[str, Any] = o.placement(device, cluster) | {"storage_options": o.pairs(storage_options)}
     show_job(gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting))
 
 

@@ -88,7 +88,7 @@ def _axis_cut(low: Any, high: Any, key: Any, column: int, tag_mask: int) -> np.f
 @register_jitable
 def _axis_split(
     lane: int, lanes: int, lowest: Any, rules: Any, rows: Any, pool: Any, ranges: Any, key: Any
-) -> tuple[int, np.float32]:
+) -> tuple[np.int64, np.float32]:
     """A column that varies, or -1, and a cut in it."""
     for guess in range(_GUESSES):
         column = np.int64(pool[below(key, 1 + guess, len(pool))])

@@ -12,6 +12,13 @@ from gpuanom.inputs.rows import working_dtype
 
 _PLAIN = ["f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
 _CODES = {pa.from_numpy_dtype(np.dtype(name)).id: code for code, name in enumerate(_PLAIN)}
+_NUMBER_TESTS = (
+    pa.types.is_integer,
+    pa.types.is_floating,
+    pa.types.is_decimal,
+    pa.types.is_duration,
+    pa.types.is_boolean,
+)
 _TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -22,8 +29,7 @@ def stored_type(kind: pa.DataType) -> pa.DataType:
 
 def is_number(kind: pa.DataType) -> bool:
     """Whether a column is a quantity: an integer, float, decimal, duration or boolean, or all null."""
-    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_duration, pa.types.is_boolean
-    return kind == pa.null() or any(test(stored_type(kind)) for test in tests)
+    return kind.id in _CODES or kind == pa.null() or any(test(stored_type(kind)) for test in _NUMBER_TESTS)
 
 
 def is_moment(kind: pa.DataType) -> bool:

@@ -21,6 +21,7 @@ _MAGIC = {
     b"SQLite": "an SQLite database",
     b"version https://git-lfs": "a Git LFS pointer",
 }
+_WORTH_MAPPING_BYTES = 1 << 22  # unmapping interrupts every core
 _SUFFIXES = {".csv": "a CSV file", ".tsv": "a TSV file", ".json": "a JSON file", ".jsonl": "a JSON Lines file"}
 
 
@@ -34,7 +35,9 @@ def open_parquet(file: SourceFile, buffer_bytes: int = 0) -> Iterator[pq.Parquet
     try:
         with ExitStack() as stack:
             if location.is_local:
-                source = (pa.OSFile if buffer_bytes else pa.memory_map)(location.path)
+                source = (pa.OSFile if buffer_bytes or file.size < _WORTH_MAPPING_BYTES else pa.memory_map)(
+                    location.path
+                )
             else:
                 source = location.fs.open(location.path, "rb", cache_type="none")
             parquet = pq.ParquetFile(
