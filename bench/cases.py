@@ -62,7 +62,7 @@ def forest_range() -> Iterator[Case]:
         for dtype in ("f8", "i4", "nulls"):
             yield Case(replace(base, dtype=dtype), score, peers)
         for d in (2, 1000):
-            yield Case(replace(base, rows=rows // (1 + d // 100), columns=d), score, peers)
+            yield Case(replace(base, rows=rows // (1 + d // 50), columns=d), score, peers)
         for d in (17, 33, 65, 129, 257):
             step = Rival(f"{d - 1} columns", target=CLIFF, changes={"columns": d - 1})
             yield Case(replace(base, rows=rows // 2, columns=d), score, (step, *peers))
@@ -76,12 +76,15 @@ def forest_range() -> Iterator[Case]:
 
 
 def neighbor_peers(detector: str, operation: str, device: str, d: int, data: str) -> tuple[Rival, ...]:
+    if detector == "glosh" and data and (operation, device) != ("fit", "cpu"):
+        return ()  # where they find no cluster, the peers give every row the same score
     if device == "cpu":
+        has_fast_hdbscan = operation == "fit" and d <= 8 and not data  # it needs an approximate search for wide data
         narrow = {
             "knn": (neighbors.SKLEARN, neighbors.PYOD),
             "lof": (neighbors.SKLEARN.by(3),),
             "kde": (neighbors.SKLEARN.by(20),),
-            "glosh": (neighbors.HDBSCAN.by(4), neighbors.FAST_HDBSCAN)[: 2 if operation == "fit" else 1],
+            "glosh": (neighbors.HDBSCAN.by(4), neighbors.FAST_HDBSCAN)[: 1 + has_fast_hdbscan],
         }[detector]
         return narrow if d <= 8 else tuple(peer.by(1) for peer in narrow)
     if detector == "glosh":

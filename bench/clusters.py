@@ -54,6 +54,7 @@ def _collection(work: Workload, scratch: Scratch) -> Any:
     count = min(work.rows, max(core_count(), work.rows // _BLOCK_ROWS))
     blocks = [in_container(block, work.interface) for block in np.array_split(rows_of(work), count)]
     futures = client.scatter(blocks, hash=False)
+    scratch.resources.callback(client.cancel, futures)  # holds the blocks, which a derived collection may not
     if work.interface == "dask-frame":
         return dd.from_delayed(futures, blocks[0].iloc[:0], verify_meta=False)
     arrays = [da.from_delayed(future, block.shape, block.dtype) for future, block in zip(futures, blocks, strict=True)]

@@ -26,7 +26,8 @@ _recent = lru_cache(3)(generate)
 
 
 def rows_of(work: Workload) -> np.ndarray:
-    return _recent(work.rows, work.columns, work.dtype, work.data == "uniform", 0)
+    """The first generated row is a planted anomaly, so a call on a single row is given a later one."""
+    return _recent(max(work.rows, 2), work.columns, work.dtype, work.data == "uniform", 0)[-work.rows :]
 
 
 def training_rows(work: Workload) -> np.ndarray:

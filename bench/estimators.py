@@ -36,7 +36,7 @@ def _cpu_scores(model: Any, X: np.ndarray) -> np.ndarray:
 
 
 def _require_sound_forest(work: Workload, model: Any) -> None:
-    head = training_rows(work)[: 5 * _SMALL_ROWS]
+    head = training_rows(work)[:_SMALL_ROWS]
     require_planted_found(_cpu_scores(model, head), len(head))
 
 

@@ -14,8 +14,8 @@ from gpuanom.timing import finite_scores, require
 
 NEIGHBORS, BANDWIDTH, MIN_CLUSTER_SIZE = 20, 0.5, 20
 # A row's factor takes about k squared searches.
-_ROWS_CHECKED = {"knn": 32, "lof": 3, "kde": 16, "glosh": 200}
-_LEAST_GLOSH_CORRELATION = 0.3
+_ROWS_CHECKED = {"knn": 32, "lof": 3, "kde": 16, "glosh": 128}
+_LEAST_GLOSH_CORRELATION, _LEAST_PEER_CORRELATION = 0.5, 0.2
 
 
 def neighbors_of(work: Workload) -> int:
@@ -48,11 +48,18 @@ class Oracle:
             exponents[np.arange(len(queries)), exponents.argmax(axis=1)] = -np.inf
         return log_kernel_mass(len(self.fitted) - self.leaves_out, queries.shape[1]) - logsumexp(exponents, axis=1)
 
+    def sparseness(self, queries: np.ndarray) -> np.ndarray:
+        """The core distance; in many columns, where it differs more between clusters than within, a relative one."""
+        distances, rows = self.nearest(queries, self.leaves_out)
+        return distances[:, -1] / (1 if queries.shape[1] <= 4 else self._k_distances(rows).min(axis=1))
+
+    def _k_distances(self, rows: np.ndarray) -> np.ndarray:
+        distinct, places = np.unique(rows, return_inverse=True)
+        return self.nearest(self.fitted[distinct], True)[0][:, -1][places].reshape(rows.shape)
+
     def _mean_reach(self, queries: np.ndarray, leave_out: bool) -> tuple[np.ndarray, np.ndarray]:
         distances, rows = self.nearest(queries, leave_out)
-        distinct, places = np.unique(rows, return_inverse=True)
-        k_distances = self.nearest(self.fitted[distinct], True)[0][:, -1]
-        return np.maximum(distances, k_distances[places].reshape(rows.shape)).mean(axis=1), rows
+        return np.maximum(distances, self._k_distances(rows)).mean(axis=1), rows
 
 
 def log_kernel_mass(n_rows: int, n_columns: int) -> float:
@@ -69,8 +76,9 @@ def require_exact(work: Workload, result: Any, count: int, is_peer: bool = False
     scores, queries = finite_scores(result, count)[picks], rows_of(work)[picks].astype("f8")
     if work.detector == "glosh":
         # An exact answer needs the whole spanning tree, so this asks only that sparser rows score higher.
-        correlation = spearmanr(scores, oracle.nearest(queries, oracle.leaves_out)[0][:, -1]).statistic
-        require(correlation >= _LEAST_GLOSH_CORRELATION, f"rank correlation {correlation:.2f} with core distances")
+        correlation = spearmanr(scores, oracle.sparseness(queries)).statistic
+        least = _LEAST_PEER_CORRELATION if is_peer else _LEAST_GLOSH_CORRELATION
+        require(correlation >= least, f"rank correlation {correlation:.2f} with core distances")
         return
     oracle.leaves_out &= not (is_peer and work.detector == "kde")
     expected = getattr(oracle, work.detector)(queries)

@@ -49,7 +49,7 @@ def _searched(work: Workload) -> tuple[int, int]:
 def _sklearn(work: Workload) -> Peer:
     (k, own), jobs = _searched(work), core_count() if work.rows > 100 else 1
     if work.detector == "kde":
-        density = partial(neighbors.KernelDensity, bandwidth=BANDWIDTH, rtol=5e-6, breadth_first=False)
+        density = partial(neighbors.KernelDensity, bandwidth=BANDWIDTH, rtol=5e-6, leaf_size=200)
         return Peer(lambda X: density().fit(X), lambda model, Q: -model.score_samples(Q), 1000)
     if work.detector == "knn":
         return Peer(
@@ -92,15 +92,14 @@ def _strangeness(model: Any, queries: Any) -> Any:
 def _fast_hdbscan(work: Workload) -> Peer:
     from fast_hdbscan import HDBSCAN
 
-    settings = {"min_cluster_size": MIN_CLUSTER_SIZE, "allow_single_cluster": work.data == "uniform"}
-    return Peer(lambda X: HDBSCAN(**settings).fit(X), _strangeness)
+    return Peer(lambda X: HDBSCAN(min_cluster_size=MIN_CLUSTER_SIZE).fit(X), _strangeness)
 
 
 def _cuml(work: Workload) -> Peer:
     import cuml
 
     if work.detector == "glosh":
-        return Peer(lambda X: cuml.HDBSCAN(min_cluster_size=MIN_CLUSTER_SIZE).fit(X), _strangeness, None)
+        return Peer(lambda X: cuml.HDBSCAN(min_cluster_size=MIN_CLUSTER_SIZE).fit(X), _strangeness)
     k, own = _searched(work)
     return Peer(
         lambda X: cuml.NearestNeighbors(n_neighbors=k).fit(X),
