@@ -1,5 +1,6 @@
 """What the commands print about a model or a job."""
 
+from collections import defaultdict
 from typing import Any
 
 from rich.console import Console
@@ -47,11 +48,21 @@ def show_job(result: ScoreResult) -> None:
         say(f"That is far more than the {result.model.expected_share:.2%} at fitting. These columns moved:")
     for moved in manifest["moved_columns"]:
         say(f"  {moved['column']}: {moved['change']}")
-    shown = ["rank", "anomaly_score", "reasons", "hint", "source_file", "source_row"]
-    for row in result.top.slice(0, _TOP_ROWS_SHOWN).select(shown).to_pylist():
-        kind = f"; {row['hint'].partition(':')[0]}" if row["hint"] else ""
-        say(f"{row['rank']:>3}. {row['reasons']}")
-        say(f"     score {row['anomaly_score']:.4g}; {row['source_file']}, row {row['source_row']}{kind}")
+    _show_top_rows(result)
     say(f"Scores: {result.scores}")
     if REPORT in manifest["files"]:
         say(f"Report: {result.folder / REPORT}")
+
+
+def _show_top_rows(result: ScoreResult) -> None:
+    """The first row of each group, so that one kind does not fill the screen."""
+    top, groups = result.top, defaultdict(list)
+    for index, pattern in enumerate(top["pattern"].to_pylist()):
+        groups[pattern or index].append(index)
+    top = top.select(["rank", "anomaly_score", "reasons", "hint", "source_file", "source_row"])
+    for first, *others in list(groups.values())[:_TOP_ROWS_SHOWN]:
+        (row,) = top.slice(first, 1).to_pylist()
+        notes = [f"score {row['anomaly_score']:.4g}", f"{row['source_file']}, row {row['source_row']}"]
+        notes += [(row["hint"] or "").partition(":")[0], f"{len(others):,} more like it" * bool(others)]
+        say(f"{row['rank']:>3}. {row['reasons']}")
+        say(f"     {'; '.join(filter(None, notes))}")

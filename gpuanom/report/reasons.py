@@ -58,9 +58,10 @@ class Feature:
 
     def _rarity(self, value: float) -> str:
         """Inside the usual range, the range alone would not say what is odd about a value."""
-        if not (self.low <= value <= self.high and self.low < self.high):
+        half_width = self.high / 2 - self.low / 2  # the whole may overflow
+        if not (half_width and self.low <= value <= self.high):
             return ""
-        place = (value / 2 - self.low / 2) / (self.high / 2 - self.low / 2) * BINS
+        place = (value / 2 - self.low / 2) / half_width * BINS
         return self._rarities[min(int(place), BINS - 1)]
 
     @cached_property

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import gpuanom
 from gpuanom.catalog import DETECTORS
+from gpuanom.cli.summary import show_job
+from gpuanom.jobs.results import _explain
 from gpuanom.report.reasons import Feature, reasons_of
 from gpuanom.report.text import number, percent
 from gpuanom.tables.profile import Profile
@@ -41,6 +43,22 @@ def test_rows_that_share_a_sentinel_are_explained_by_it(tmp_path, rng):
     top = job(tmp_path, columns, detector="kde", top=20).top.to_pylist()
     assert all(row["reasons"].startswith("temp = -9999 ") for row in top if row["source_row"] < 30)
     assert any(row["source_row"] < 30 for row in top)
+
+
+def test_the_terminal_shows_the_first_row_of_each_group(tmp_path, rng, capsys):
+    columns = readings(rng)
+    columns["temp"][:10], columns["speed"][10] = -9999, 400
+    show_job(job(tmp_path, columns))
+    printed = capsys.readouterr().out
+    assert printed.count("temp = -9999 (usually ") == 1 and "possible measurement error; 9 more like it" in printed
+    assert " 11. speed = 400 (usually " in printed
+
+
+def test_a_client_without_a_gpu_explains_for_workers_with_one(tmp_path, rng):
+    model, values = job(tmp_path, readings(rng, 500), detector="knn").model, rng.normal(size=(5, 4))
+    expected = _explain(model, values)
+    model.detector.set_params(device="cuda", algorithm="cuml")
+    np.testing.assert_allclose(_explain(model, values), expected)
 
 
 def test_reasons_name_the_columns_under_pca(tmp_path, rng):

@@ -42,7 +42,8 @@ def test_each_kind_of_row_gets_its_hint(tmp_path, rng):
     assert rows[90]["pattern"] is None and rows[90]["hint"].startswith("isolated: ")
     assert {row["hint"] for at, row in rows.items() if at > 90 and not row["is_anomaly"]} == {"not flagged"}
     text = Page(result).check().text
-    assert "61 rows Possible measurement errors" in text and "1 row Isolated rows" in text
+    assert "61 rows Possible measurement errors" in text and "high level and high volts 10 rows" in text
+    assert "odd = -9 " in text.partition("candidates for discovery.")[2]
 
 
 def test_a_negative_is_only_doubted_where_negatives_are_rare(tmp_path, rng):
