@@ -64,7 +64,7 @@ def grow(
             empty("u2", most_splits, terms),
             empty("i4"),
         )
-        beds.members[:, 0] = device.put(members[start:stop])
+        beds.members[:, 0] = device.put(np.sort(members[start:stop]))  # in order, a node's rows prefetch well
         if on_gpu:
             on_gpu(rules, beds, device)
         else:
@@ -116,7 +116,8 @@ def _sync() -> None:
     pass
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+# Nothing here allocates, and counting references to views would cost more than the work on a row.
+@njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
 def _grow_on_cpu(rules: Rules, beds: Beds) -> None:
     for tree in range(len(beds.keys)):
         grow_tree(0, 1, _lowest, _rank, _sync, rules, beds, tree)

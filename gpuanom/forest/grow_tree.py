@@ -184,13 +184,16 @@ def grow_tree(lane: int, lanes: int, lowest: Any, rank: Any, sync: Any, rules: A
         sync()
         left, right = np.int64(start), np.int64(stop)
         parted, columns, cut = members[(depth + 1) % 2], beds.columns[tree, splits], cuts[splits]
+        # Marking first and moving after lets the loads of many rows overlap.
+        for index in range(lane, len(rows), lanes):
+            rows[index] ^= -np.int32(_projection(rules.sample, rows[index], columns, normal) > cut)
         for first in range(0, len(rows), lanes):
             active = min(lanes, len(rows) - first)
-            row = rows[first + min(lane, active - 1)]
-            goes_right = (_projection(rules.sample, row, columns, normal) > cut) & (lane < active)
-            before, total = rank(goes_right)
+            marked = rows[np.uint32(first + lane)] if lane < active else np.int32(0)
+            before, total = rank(marked < 0)
             if lane < active:
-                parted[left + lane - before + goes_right * (right - 1 - left - lane)] = row
+                place = left + lane - before + (marked < 0) * (right - 1 - left - lane)
+                parted[np.uint32(place)] = marked ^ (marked >> 31)
             left, right = left + active - total, right - total
         child = 2 * splits + 1
         spans[child, 0], spans[child, 1], spans[child, 2] = start, left, depth + 1

@@ -9,7 +9,7 @@ from numba import njit
 from gpuanom.forest import lanes
 from gpuanom.forest.lanes import LANES, fma
 from gpuanom.forest.scaling import CENTER, GUARD_CAP, GUARD_SCALE, SCALE, excess, scaled
-from gpuanom.forest.trees import MAX_DEPTH, TREES_A_WORD, Paths, Trees, step_savings
+from gpuanom.forest.trees import MAX_DEPTH, TREES_A_WORD, Paths, Trees, split_records, step_savings
 
 # A sweep tests every split for all rows of a tile; a walk visits one split a level, a row at a time.
 # The sweep is the quicker until a tree has this many splits for each level.
@@ -23,7 +23,7 @@ _LEFT_SPLITS, _RIGHT_SPLITS, _ENDS_TREE, _FLAG_BITS = 1, 2, 4, 3
 class _Forest(NamedTuple):
     divisor: float
     roots: np.ndarray
-    children: np.ndarray
+    records: np.ndarray
     cuts: np.ndarray
     columns: np.ndarray
     weights: np.ndarray
@@ -33,7 +33,7 @@ class _Forest(NamedTuple):
 class CpuScorer:
     def __init__(self, trees: Trees, paths: Paths, scaling: np.ndarray) -> None:
         weights = (trees.weights.astype(np.uint32) << 16).view(np.float32)
-        arrays = (paths.roots, paths.children, trees.cuts, trees.columns, weights, scaling)
+        arrays = (paths.roots, split_records(trees, paths), trees.cuts, trees.columns, weights, scaling)
         # Unpickled and loaded arrays can be read-only, which Numba would compile afresh for.
         self._forest = _Forest(paths.divisor, *(np.require(array, requirements=["C", "W"]) for array in arrays))
         self._trees = trees
@@ -69,7 +69,7 @@ def _plan_sweep(forest: _Forest) -> np.ndarray:
             split, top, at = pending[top - 1], top - 1, at - 1
             flags = _ENDS_TREE * (split == root)
             for side in range(2):
-                link = forest.children[split, side]
+                link = forest.records[split, 2 + side]
                 steps[at, 2 + side] = ~link
                 if link >= 0:
                     pending[top], top, flags = link, top + 1, flags | (_RIGHT_SPLITS if side else _LEFT_SPLITS)
@@ -166,9 +166,10 @@ def _goes_right(tile: np.ndarray, row: int, cuts: Any, columns: Any, weights: An
 @njit(nogil=True, cache=True)
 def _walk(tile: np.ndarray, count: int, forest: _Forest, totals: np.ndarray) -> None:
     """Add every tree that has a split to `totals`. Rows descend level by level, so that their loads overlap."""
-    children, cuts, columns, weights = forest.children, forest.cuts, forest.columns, forest.weights
-    splits, rows = np.empty(LANES, np.int32), np.empty(LANES, np.uint32)
-    ends = np.empty(LANES, np.int32)
+    cuts, columns, weights = forest.cuts, forest.columns, forest.weights
+    records, values = forest.records.reshape(-1), tile.reshape(-1)
+    record_cuts = records.view(np.float32)
+    splits, rows, ends = np.empty(LANES, np.int32), np.empty(LANES, np.uint32), np.empty(LANES, np.int32)
     for root in forest.roots:
         if root < 0:
             continue
@@ -179,7 +180,12 @@ def _walk(tile: np.ndarray, count: int, forest: _Forest, totals: np.ndarray) -> 
             kept = np.uint64(0)
             for index in range(walking):
                 split, walker = np.uint32(splits[index]), rows[index]
-                link = children[split, _goes_right(tile, walker, cuts, columns, weights, split)]
+                at = np.uint64(split) * np.uint64(4)
+                if weights.shape[1]:
+                    side = _goes_right(tile, walker, cuts, columns, weights, split)
+                else:
+                    side = np.uint32(values[np.uint64(records[at + np.uint64(1)] * LANES + walker)] > record_cuts[at])
+                link = records[at + np.uint64(2) + side]
                 splits[kept], rows[kept], ends[walker] = link, walker, link
                 kept += np.uint64(link >= 0)
             walking = kept
@@ -259,7 +265,7 @@ def _share_out(saving: float, tile: Any, row: int, columns: Any, weights: Any, s
 
 @njit(nogil=True, cache=True, error_model="numpy")
 def _explain(cells: np.ndarray, n: int, by_column: bool, forest: _Forest, savings: np.ndarray) -> np.ndarray:
-    children, cuts, columns, weights = forest.children, forest.cuts, forest.columns, forest.weights
+    children, cuts, columns, weights = forest.records[:, 2:], forest.cuts, forest.columns, forest.weights
     width = len(forest.scaling)
     out, tile, excesses = np.zeros((n, width)), _aligned(width), np.empty(LANES, np.float32)
     for start in range(0, n, LANES):

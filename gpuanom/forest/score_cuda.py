@@ -11,12 +11,12 @@ import numpy as np
 from gpuanom.device import Gpu
 from gpuanom.forest.grow import tag_mask
 from gpuanom.forest.scaling import GUARD_CAP
-from gpuanom.forest.trees import Paths, Trees, step_savings
+from gpuanom.forest.trees import Paths, Trees, split_records, step_savings
 from gpuanom.typing import Array
 
 _DEEPEST_COMPLETE = 12
 _WIDEST_IN_REGISTERS = 128
-_STAGE_BYTES = 20 << 10
+_STAGE_BYTES, _MOST_STAGED_TREES = 20 << 10, 10
 _AXIS, _SPARSE, _DENSE = range(3)
 
 
@@ -69,18 +69,26 @@ class GpuScorer:
             return None
         tagged = np.array_equal(trees.cuts.view(np.int32) & mask, trees.columns[:, 0])
         tree_bytes = (8 if tagged else 12) << depth
-        most = min(10, max(1, _STAGE_BYTES // tree_bytes), len(trees.roots))
-        stage = min(range(most, most // 2, -1), key=lambda count: -len(trees.roots) % count)
-        row_bytes = 4 * (self._width + self._guard)
-        # The more rows share a stage the better, as long as two blocks fit so that one walks while the other loads.
-        for blocks, rows, threads in ((2, 1024, 512), (2, 512, 256), (2, 256, 256), (1, 256, 256), (1, 128, 128)):
-            shared = stage * tree_bytes + rows * row_bytes
-            if blocks * (shared + 1024) <= self._gpu.shared_bytes:
-                words = _complete_trees(trees, self._paths, depth, tagged)
-                words = np.pad(words, ((0, -len(words) % stage), (0, 0))).reshape(-1, stage * words.shape[1])
-                defines = {"ROWS": rows, "THREADS": threads, "DEPTH": depth, "STAGE": stage}
-                return _Staged("complete", self._gpu.put(words), shared, defines | {"TAG_MASK": mask if tagged else -1})
-        return None
+        row_bytes, count = 4 * (self._width + self._guard), len(trees.roots)
+
+        def tile(blocks: int, stage_bytes: int) -> tuple[int, int]:
+            """Rows a block and trees a stage, with as little padding in the last stage as can be."""
+            most = min(_MOST_STAGED_TREES, max(1, stage_bytes // tree_bytes), count)
+            stage = min(range(most, most // 2, -1), key=lambda size: -count % size)
+            room = self._gpu.shared_bytes // blocks - 1024 - stage * tree_bytes
+            return min(1024, room // row_bytes // 128 * 128), stage
+
+        # The more rows share a stage the better, and best if two blocks fit, so one walks while the other loads.
+        rows, stage = max(tile(2, _STAGE_BYTES), tile(2, _STAGE_BYTES // 2))
+        if rows < 256:
+            rows, stage = tile(1, _STAGE_BYTES)
+        if rows < 128:
+            return None
+        words = _complete_trees(trees, self._paths, depth, tagged)
+        words = np.pad(words, ((0, -count % stage), (0, 0))).reshape(-1, stage * words.shape[1])
+        defines = {"ROWS": rows, "THREADS": rows // 2 if rows >= 512 else rows, "DEPTH": depth, "STAGE": stage}
+        defines["TAG_MASK"] = mask if tagged else -1
+        return _Staged("complete", self._gpu.put(words), stage * tree_bytes + rows * row_bytes, defines)
 
     def _stage_oblique(self) -> _Staged | None:
         trees, width = self._trees, self._width
@@ -106,8 +114,7 @@ class GpuScorer:
     @cached_property
     def _linked(self) -> tuple[int, Array, Array, Array]:
         trees = self._trees
-        columns = np.zeros(len(trees.cuts), np.int32) if trees.is_oblique else trees.columns[:, 0]
-        splits = np.column_stack([trees.cuts.view(np.int32), columns, self._paths.children])
+        splits = split_records(trees, self._paths)
         if trees.is_oblique and trees.columns.shape[1]:
             pairs = np.stack([trees.columns.astype(np.uint32), trees.weights.astype(np.uint32) << 16], axis=2)
             kind, terms = _SPARSE, _padded(pairs.reshape(len(pairs), 2 * pairs.shape[1]), 4)

@@ -90,6 +90,12 @@ def paths_of(trees: Trees, sample_size: int) -> Paths:
     )
 
 
+def split_records(trees: Trees, paths: Paths) -> np.ndarray:
+    """Each split as four adjacent words, for a walk: its cut, its column if it has but one, and its two links."""
+    columns = np.zeros(len(trees.cuts), np.int32) if trees.is_oblique else trees.columns[:, 0]
+    return np.column_stack([trees.cuts.view(np.int32), columns, paths.children])
+
+
 def step_savings(trees: Trees) -> np.ndarray:
     """How much each side of each split shortens a row's expected path, times UNIT: c(parent) - 1 - c(child)."""
     sizes = _depths_and_sizes(trees.children)[1]

@@ -83,7 +83,7 @@ def _row_counters(dataset: Dataset, names: list[str]) -> list[str]:
     counting = np.ones(len(names), bool)
     for piece in dataset.row_groups[: _COUNTER_ROWS.stop] if names else ():
         X = reader.matrix([next(reader.batches([piece]))], CPU)[0][: _COUNTER_ROWS.stop - steps]
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):
             counting &= (np.diff(X, axis=0) == 1).all(axis=0) & (X[0] % 1 == 0)
         steps += len(X) - 1
         if not counting.any() or steps >= _COUNTER_ROWS.stop - 1:

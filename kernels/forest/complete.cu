@@ -24,10 +24,11 @@ struct Node {
 struct __align__(16) Top { Node nodes[4]; };
 
 __device__ inline bool goes_right(Node node, const float* row) {
-  return row[node.column() * ROWS] > __uint_as_float(node.cut);
+  // The stride comes from blockDim, not ROWS: one multiply-add, where a constant becomes three instructions.
+  return *(const float*)((const char*)row + node.column() * (blockDim.x * EACH * 4)) > __uint_as_float(node.cut);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) score_complete(
+extern "C" __global__ void __launch_bounds__(THREADS, 2) score_complete(
     const T* __restrict__ X, long long n, const double* __restrict__ scaling, const unsigned* __restrict__ forest,
     int stages, double divisor, double* __restrict__ out) {
   extern __shared__ uint4 stage[];

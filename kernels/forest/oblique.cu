@@ -7,8 +7,9 @@
 #include "forest/rows.cuh"
 
 constexpr int PAIRS = (COLUMNS + 1) / 2;
+constexpr int BLOCKS = COLUMNS <= 96 ? 2 : 1;  // two, if that leaves the row its registers
 
-extern "C" __global__ void __launch_bounds__(THREADS) score_oblique(
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) score_oblique(
     const T* __restrict__ X, long long n, const double* __restrict__ scaling, const int* __restrict__ forest,
     int stages, double divisor, double* __restrict__ out) {
   extern __shared__ uint4 memory[];
@@ -24,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) score_oblique(
   unsigned long long total = 0;
   for (const uint4* next = (const uint4*)forest; stages--; next += STAGE_WORDS / 4) {
     __syncthreads();
+    #pragma unroll 2
     for (int i = threadIdx.x; i < STAGE_WORDS / 4; i += THREADS) stage[i] = next[i];
     __syncthreads();
     for (int tree = words[0]; tree > 0; tree--) {
