@@ -2,6 +2,8 @@
 
 import json
 import math
+import signal
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -122,4 +124,5 @@ def compare(before: Path, after: Path) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that generated files are removed
     app(prog_name="python -m bench")

@@ -1,9 +1,12 @@
 """gpuanom on Dask clusters of this machine, which listen on loopback only."""
 
+import gc
 import os
+import time
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import psutil
 
 from bench import estimators, jobs
@@ -13,7 +16,7 @@ from bench.peers.forests import sklearn_forest
 from gpuanom.device.threads import core_count
 from gpuanom.timing import Run, require_planted_found
 
-_BLOCK_ROWS = 1_000_000
+_BLOCK_ROWS, _FORGETTING_SECONDS = 1_000_000, 10
 
 
 def _pin(core: int) -> None:
@@ -61,35 +64,58 @@ def _collection(work: Workload, scratch: Scratch) -> Any:
     return da.concatenate(arrays)
 
 
+def _holds_results(dask_scheduler: Any) -> bool:
+    """Scattered blocks and the model are meant to stay."""
+    tasks = dask_scheduler.tasks.values()
+    return any(task.run_spec is not None and task.prefix.name != "gpuanom-model" for task in tasks)
+
+
+def _await_forgetting() -> None:
+    """The same graph has the same keys, so a call made too soon would be handed the last call's results."""
+    from distributed import get_client
+
+    gc.collect()
+    deadline = time.monotonic() + _FORGETTING_SECONDS
+    while get_client().run_on_scheduler(_holds_results):
+        if time.monotonic() > deadline:
+            raise TimeoutError("The scheduler still holds the last call's results.")
+        time.sleep(0.01)
+
+
 def score(work: Workload, scratch: Scratch) -> Run:
     model, X = estimators.fitted_detector(work), _collection(work, scratch)
     return Run(
         lambda: model.score_samples(X).compute(),
         lambda result: estimators.check_score_samples(work, model, result),
         work.rows,
+        _await_forgetting,
     )
 
 
 def fit(work: Workload, scratch: Scratch) -> Run:
     X = _collection(work, scratch)
-    return Run(lambda: estimators.new_detector(work).fit(X), estimators.fit(work, scratch).check, work.rows)
+    return Run(
+        lambda: estimators.new_detector(work).fit(X), estimators.fit(work, scratch).check, work.rows, _await_forgetting
+    )
 
 
-def _sklearn_block(block: Any, forest: Any) -> np.ndarray:
-    return -forest.score_samples(np.asarray(block))
+def _sklearn_block(block: Any, forest: Any) -> Any:
+    scores = -forest.score_samples(np.asarray(block))
+    return pd.Series(scores, block.index) if isinstance(block, pd.DataFrame) else scores
 
 
 def _sklearn_blocks(work: Workload, scratch: Scratch) -> Run:
-    from distributed import get_client
+    """The forest is one node of the graph, so that it travels once a call."""
+    from dask import delayed
 
-    X = _collection(work, scratch)
-    forest = get_client().scatter([sklearn_forest(work, training_rows(work))], broadcast=True)[0]
-    array = X.to_dask_array(lengths=True) if work.interface == "dask-frame" else X
-    return Run(
-        lambda: array.map_blocks(_sklearn_block, forest, drop_axis=1, meta=np.empty(0)).compute(),
-        lambda result: require_planted_found(result, work.rows),
-        work.rows,
-    )
+    X, forest = _collection(work, scratch), delayed(sklearn_forest(work, training_rows(work)), traverse=False)
+
+    def call() -> Any:
+        if work.interface == "dask-frame":
+            return X.map_partitions(_sklearn_block, forest, meta=(None, "f8")).compute()
+        return X.map_blocks(_sklearn_block, forest, drop_axis=1, meta=np.empty(0)).compute()
+
+    return Run(call, lambda result: require_planted_found(result, work.rows), work.rows, _await_forgetting)
 
 
 MAP_BLOCKS = Rival("map_blocks + scikit-learn", _sklearn_blocks, needs=("sklearn",), most_rows=500_000 * core_count())

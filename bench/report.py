@@ -8,12 +8,16 @@ from bench.case import short_count
 from bench.runner import Record
 from gpuanom.timing import describe
 
-_LIMIT_UNITS = {"peak_host_bytes": "B", "rows_per_second": " rows/s"}
+_UNITS = {"peak_host_bytes": "B", "rows_per_second": " rows/s"}
 
 
 def _duration(seconds: float) -> str:
     size, unit = (1, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "µs")
     return f"{float(f'{seconds / size:.3g}'):g} {unit}"
+
+
+def _quantity(value: float, metric: str) -> str:
+    return short_count(value) + _UNITS[metric] if metric in _UNITS else _duration(value)
 
 
 def _spread(case: Record) -> str:
@@ -33,16 +37,14 @@ def _one_line(text: str) -> str:
 def _rival(rival: Record, case: Record) -> str:
     if "error" in rival:
         return f"{rival['name']}: {_one_line(rival['error'])}"
-    notes = [f"{short_count(rival['rows_per_second'])} rows/s"]
+    notes = [_quantity(rival[rival["metric"]], rival["metric"])]
     notes += [f"on {short_count(rival['rows'])} rows"] * (rival["rows"] != case["rows"])
-    notes += [f"by {rival['metric']}"] * (rival["metric"] != "rows_per_second")
     notes += [f"target {rival['target']:.3g}"] if rival["target"] else []
     return f"{rival['ratio']:.2f}x {rival['name']} ({', '.join(notes)}){_missed(rival)}"
 
 
 def _limit(limit: Record) -> str:
-    unit = _LIMIT_UNITS.get(limit["metric"])
-    value, bound = (short_count(limit[key]) + unit if unit else _duration(limit[key]) for key in ("value", "limit"))
+    value, bound = (_quantity(limit[key], limit["metric"]) for key in ("value", "limit"))
     return f"{limit['metric']} {value} ({limit['kind']} {bound}){_missed(limit)}"
 
 
