@@ -16,7 +16,8 @@ from gpuanom.forest.scaling import SMALLEST
 from gpuanom.sampling import below, draw, fraction
 
 _GUESSES = 4
-_LIGHTEST, _HEAVIEST = 2.0**-40, 2.0**60
+# Times any scaled value, these stay normal floats; and a column of the widest range still gets its weight.
+_LIGHTEST, _HEAVIEST = 2.0**-66, 2.0**60
 
 
 class Rules(NamedTuple):

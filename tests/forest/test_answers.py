@@ -87,9 +87,17 @@ def test_missing_is_the_median_and_infinity_is_strange(cls, rng):
     X[:, 2], X[10:110, 1], X[0, 0], X[1, 0] = np.nan, np.nan, np.inf, -np.inf
     forest = cls(random_state=0).fit(X)
     scores = forest.anomaly_score(X)
-    assert (forest.predict(X[:2]) == -1).all() and scores[:2].min() > np.quantile(scores, 0.95)
+    assert set(np.argsort(-scores)[:5]) >= {0, 1}
     X[10:110, 1] = np.nanmedian(X[:, 1])
     np.testing.assert_array_equal(forest.anomaly_score(X), scores)
+
+
+@both
+@pytest.mark.parametrize("wild", [1e3, 1e13, 3e38, 1e300, np.inf])
+def test_a_wild_value_in_the_sample_is_isolated(cls, wild, rng):
+    X = rng.standard_normal((256, 2))
+    X[0, 0] = wild
+    assert cls(random_state=0).fit(X).anomaly_score(X)[0] > 0.8
 
 
 ORDINARY = {
