@@ -51,7 +51,7 @@ class GaussianTiles(NamedTuple):
         radius = math.sqrt(float(xp.square(tree.points - centre).sum(axis=1).max())) * _HEADROOM
         # The time of the products, as a share of the time of direct differences over all pairs.
         product_share = (0.25 + 0.2 * -(-columns // 16)) / (0.25 + 0.08 * columns)
-        if not 1e-9 < radius / bandwidth < _widest(columns) or product_share > 1:
+        if not 1e-6 < radius / bandwidth < _widest(columns) or product_share > 1:
             return None
         if visited_share(index, 1, bandwidth**2 * math.log(count / rtol**2), device) < product_share:
             return None

@@ -167,6 +167,17 @@ def test_a_few_rows_at_another_scale_spoil_nothing(kind, device, rng, dtype, sca
     close(scores[:300], kind(**options, device=device).fit(X).training_scores_, 1e-4, 0.011 if options else 1e-6)
 
 
+@each_detector
+@few_rows
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("scale", [1e-310, 1e306])
+def test_the_ends_of_float64_give_no_nan(kind, device, rng, scale):
+    X = oracle.clustered(rng, 100, 3) * scale
+    detector, new = kind(novelty=True, device=device).fit(X), np.vstack([X[:2], [1.7e308] * 3])
+    assert np.isfinite(detector.training_scores_).all() and not np.isnan(detector.explain(new)).any()
+    assert detector.anomaly_score(new).argmax() == 2
+
+
 def test_scales_that_no_type_can_hold_are_refused(rng):
     X = rng.normal(size=(50, 3)) * 1e-30
     X[0] = 1e308

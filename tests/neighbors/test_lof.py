@@ -7,23 +7,25 @@ from tests.neighbors import oracle
 from tests.neighbors.helpers import close
 
 
-@pytest.mark.parametrize(
-    ("columns", "metric", "shift"), [(3, "euclidean", 0), (3, "euclidean", 1e6), (3, "manhattan", 0), (2, "cosine", 0)]
-)
-def test_equals_scikit_learn(device, rng, columns, metric, shift):
-    X, new = np.split(oracle.clustered(rng, 700, columns), [600])
+@pytest.mark.parametrize(("metric", "shift"), [("euclidean", 0), ("euclidean", 1e6), ("manhattan", 0)])
+def test_equals_scikit_learn(device, rng, metric, shift):
+    X, new = np.split(oracle.clustered(rng, 700, 3), [600])
     options = {"n_neighbors": 8, "metric": metric, "novelty": True, "contamination": 0.05}
     ours = LocalOutlierFactor(**options, device=device).fit(X + shift)
-    if metric == "cosine":
-        # scikit-learn adds 1e-10 to each mean distance, which is not small beside these.
-        close(ours.training_scores_, oracle.lof(X, 8, metric=metric), 1e-5)
-        return
     theirs = neighbors.LocalOutlierFactor(**options).fit(X)
     close(ours.negative_outlier_factor_, theirs.negative_outlier_factor_, 1e-7)
     close(ours.offset_, theirs.offset_, 1e-7)
     for rows in (new, X[:50]):
         close(ours.score_samples(rows + shift), theirs.score_samples(rows), 1e-7)
     np.testing.assert_array_equal(ours.predict(new + shift), theirs.predict(new))
+
+
+def test_cosine_equals_scikit_learn(device, rng):
+    X, new = np.split(rng.normal(size=(400, 4)), [350])
+    ours = LocalOutlierFactor(8, metric="cosine", novelty=True, device=device).fit(X)
+    theirs = neighbors.LocalOutlierFactor(8, metric="cosine", novelty=True).fit(X)
+    close(ours.negative_outlier_factor_, theirs.negative_outlier_factor_, 1e-7)
+    close(ours.score_samples(new), theirs.score_samples(new), 1e-7)
 
 
 def test_labels_equal_scikit_learns(device, rng):

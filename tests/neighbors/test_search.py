@@ -59,6 +59,14 @@ def test_awkward_scales(place, rng, algorithm, case):
     check(X, 8, place, algorithm=algorithm)
 
 
+def test_outliers_get_warps_of_their_own(emulated, rng):
+    X = rng.normal(size=(640, 37)).astype("f4")
+    X[:5] *= 30
+    index, positions = Index.build(X, "euclidean", emulated)
+    order = index.own_queries(0, len(X), emulated).loners_first(emulated)
+    assert sorted(order) == list(range(len(X))) and set(order[:5]) == set(positions[:5])
+
+
 def test_a_k_too_large_for_shared_memory(emulated, rng):
     emulated.shared_bytes = 1024
     check(oracle.clustered(rng, 300, 3), 70, emulated)
