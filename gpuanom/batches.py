@@ -38,16 +38,20 @@ def map_batches(
         out[start:stop] = result if stays_on_gpu else device.get(result)
 
     def compute_or_halve(start: int, stop: int) -> None:
-        try:
-            return compute(start, stop)
-        except MemoryError:
-            if stop - start <= _FEWEST_ROWS:
-                raise
-        # Outside the handler, whose traceback would keep the failed batch's memory alive.
-        logger.info("Out of memory on %s with %d rows; halving the batch.", device.name, stop - start)
-        device.release_memory()
-        compute_or_halve(start, (start + stop) // 2)
-        compute_or_halve((start + stop) // 2, stop)
+        # A loop, since a closure that called itself would keep `rows` alive until the next garbage collection.
+        step = stop - start
+        while start < stop:
+            try:
+                compute(start, min(start + step, stop))
+                start += step
+                continue
+            except MemoryError:
+                if step <= _FEWEST_ROWS:
+                    raise
+            # Outside the handler, whose traceback would keep the failed batch's memory alive.
+            logger.info("Out of memory on %s with %d rows; halving the batch.", device.name, step)
+            device.release_memory()
+            step //= 2
 
     def on_own_stream(start: int, stop: int) -> None:
         with device.own_stream():

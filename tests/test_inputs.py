@@ -1,7 +1,9 @@
 """Every container gives the same scores, and gets back its own kind."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from decimal import Decimal
 
 import numpy as np
@@ -182,3 +184,15 @@ def test_asking_for_an_absent_or_unusable_gpu(monkeypatch, caplog):
     monkeypatch.setattr(choice, "_gpu_works", choice._gpu_works.__wrapped__)
     assert IsolationForest().fit(X).device_ == "cpu"
     assert "present but unusable" in caplog.text and "CuPy" in caplog.text
+
+
+def test_a_batch_is_freed_without_the_garbage_collector():
+    batch = X.copy()
+    reference = weakref.ref(batch)
+    gc.disable()
+    try:
+        map_batches(lambda part: part[:, 0], MatrixRows(batch), CPU, len(X))
+        del batch
+        assert reference() is None
+    finally:
+        gc.enable()

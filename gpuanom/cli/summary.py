@@ -36,6 +36,8 @@ def show_job(result: ScoreResult) -> None:
         f"{manifest['model']['detector']} on {' and '.join(manifest['devices'])} in {sum(seconds.values()):.1f} s "
         f"({', '.join(f'{stage} {value:.1f}' for stage, value in seconds.items()).replace('_', ' ')})."
     )
+    if seconds["top_rows"] > max(2, seconds["score"]):
+        say("Fetching the top rows' other columns took longer than scoring. A lower --top, or 0, saves that.")
     if units["resumed"]:
         say(f"Resumed: {units['resumed']:,} of {plural(units['all'], 'part')} were already done.")
     if empty := [name for name, reason in manifest["skipped_files"].items() if reason == "empty"]:

@@ -55,6 +55,8 @@ class Tally:
             scores, missing, ends, model.threshold, low, high, stride, top_floor
         )
         files[:, FILE] = [batch.piece.file_index for batch in batches]
+        if len(best) > len(flagged) >= top:
+            best = flagged
         if len(best) > top:
             least = np.partition(scores[best], -top)[-top] if top else np.inf
             best = best[scores[best] >= least]

@@ -14,6 +14,8 @@ from gpuanom.tables.dataset import Dataset
 from gpuanom.tables.reading import Reader
 from gpuanom.tables.writing import output_names
 
+_COLUMNS_AT_ONCE = 32  # each open column holds a page and a dictionary
+
 
 def top_rows(dataset: Dataset, features: list[str], model: TableModel, tally: Tally, executor: Executor) -> pa.Table:
     """By rank. Features come from the scoring pass; other columns are fetched for these rows alone."""
@@ -53,5 +55,8 @@ def _fetch(dataset: Dataset, names: list[str], places: np.ndarray, executor: Exe
         (groups[index], np.array([row for _, row in own]) - groups[index].first_row)
         for index, own in groupby(places[order].tolist(), group_of)
     ]
-    _, table = take_rows(Reader.of(dataset, (), names, filtered=False), wanted, executor)
-    return dict(zip(names, table.take(np.argsort(order)).columns, strict=True))
+    columns: list[pa.ChunkedArray] = []
+    for start in range(0, len(names), _COLUMNS_AT_ONCE):
+        reader = Reader.of(dataset, (), names[start : start + _COLUMNS_AT_ONCE], filtered=False)
+        columns += take_rows(reader, wanted, executor)[1].take(np.argsort(order)).columns
+    return dict(zip(names, columns, strict=True))

@@ -42,12 +42,12 @@ def scores_table(
     schema: pa.Schema, batches: Sequence[Batch], scores: np.ndarray, flags: np.ndarray, missing: np.ndarray
 ) -> pa.Table:
     """The output rows for `batches`. NaN in `scores` becomes null."""
-    names, indices = np.unique([batch.piece.file.name for batch in batches], return_inverse=True)
-    files = np.repeat(indices.astype(np.int32), [len(batch.positions) for batch in batches])
+    names: dict[str, int] = {}
+    files = [np.full(len(b.positions), names.setdefault(b.piece.file.name, len(names)), np.int32) for b in batches]
     unscored = np.isnan(scores)
     columns = [
-        pa.DictionaryArray.from_arrays(files, pa.array(names.tolist(), pa.string()), safe=False),
-        np.concatenate([batch.positions for batch in batches]) if len(batches) > 1 else batches[0].positions,
+        pa.DictionaryArray.from_arrays(_joined(files), pa.array(list(names), pa.string()), safe=False),
+        _joined([batch.positions for batch in batches]),
         pa.Array.from_buffers(
             pa.float64(), len(scores), [_bits(~unscored) if unscored.any() else None, pa.py_buffer(scores)]
         ),
@@ -56,6 +56,10 @@ def scores_table(
         *map(pa.chunked_array, zip(*(batch.carried for batch in batches), strict=True)),
     ]
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
 
 def _bits(flags: np.ndarray) -> pa.Buffer:
