@@ -124,7 +124,7 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
         if not len(rows):
             raise InputError(f"X has 0 sample(s) (shape={rows.shape}); fitting needs at least one row.")
         weights = None if sample_weight is None else _checked_weights(sample_weight, len(rows))
-        with self._unchanged_on_error(), thread_limit(self.n_jobs):
+        with self._unchanged_on_error(), thread_limit(self.n_jobs), rows.at_home():
             if getattr(self, "warm_start", False) and self.__sklearn_is_fitted__():
                 self._check_columns(rows.shape[1], rows.names)
             self._set_columns(rows.shape[1], rows.names)
@@ -180,7 +180,7 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
             return apply_lazily(self, X, method)
         rows = as_rows(X)
         self._check_columns(rows.shape[1], rows.names)
-        with thread_limit(self.n_jobs):
+        with thread_limit(self.n_jobs), rows.at_home():
             result = self._compute(rows, method, self._device_for(rows))
         return rows.wrap(result, method) if wrap else result
 

@@ -27,6 +27,8 @@ class Location:
 
     @classmethod
     def of(cls, url: str | os.PathLike[str], storage_options: dict[str, Any] | None = None) -> Self:
+        if not os.fspath(url):  # as from an unset shell variable; fsspec would take it for the current folder
+            raise InputError("A path is empty.")
         try:
             # Cached listings would hide files that were written since.
             options = {"use_listings_cache": False} | (storage_options or {})

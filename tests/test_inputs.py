@@ -196,3 +196,12 @@ def test_a_batch_is_freed_without_the_garbage_collector():
         assert reference() is None
     finally:
         gc.enable()
+
+
+@needs_gpu
+def test_many_threads_feeding_the_gpu_do_not_share_buffers():
+    big = np.random.default_rng(0).random((30_000_000, 4), "f4")
+    forest = IsolationForest(n_estimators=10, device="cpu").fit(big)
+    expected = forest.anomaly_score(big)
+    for _ in range(3):
+        assert np.array_equal(forest.set_params(device="cuda").anomaly_score(big), expected)

@@ -1,6 +1,5 @@
 """The gpuanom command. Each command imports what it needs when it runs, so that --help is quick."""
 
-import logging
 import sys
 from typing import Annotated
 
@@ -33,7 +32,6 @@ def _options(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
         app(prog_name="gpuanom")
     except (GpuanomError, ValueError, OSError) as error:  # scikit-learn reports a bad parameter as a ValueError

@@ -21,6 +21,9 @@ from gpuanom.inputs.frames import feature_names, like_frame
 from gpuanom.inputs.rows import RangeFunction
 from gpuanom.typing import Array
 
+# A smaller model rides in the graph, which then runs under any scheduler.
+_MOST_EMBEDDED_BYTES = 1 << 21
+
 
 def _whole_rows(X: Any) -> Any:
     """`X` with each row in one block."""
@@ -102,15 +105,15 @@ def _apply_to_block(block: Any, model: Any, method: str) -> Any:
 
 def _handle(model: Any) -> Delayed:
     """One key for the model as it is now: a later refit does not change results that are still lazy."""
-    detector, client = getattr(model, "detector", model), current_client()
-
-    def build() -> Delayed:
-        if client is not None:
-            return dask.delayed(ship(client, model))
-        return dask.delayed(_Snapshot(model), name=f"gpuanom-model-{uuid.uuid4().hex}", traverse=False)
-
-    key = "dask", client and client.id, type(model), repr(detector.get_params()), detector.offset_
-    return detector._cached(CPU, key, build)
+    detector = getattr(model, "detector", model)
+    key = "dask", type(model), repr(detector.get_params()), detector.offset_
+    is_large = sum(array.nbytes for array in detector._state().arrays.values()) > _MOST_EMBEDDED_BYTES
+    if is_large and (client := current_client()):
+        shipped = detector._cached(CPU, key, dict)
+        if client.id not in shipped or shipped[client.id].cancelled():  # as after a restart
+            shipped[client.id] = ship(client, model)
+        return dask.delayed(shipped[client.id])
+    return dask.delayed(_Snapshot(model), name=f"gpuanom-model-{uuid.uuid4().hex}", traverse=False)
 
 
 class _Snapshot:

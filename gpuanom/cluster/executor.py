@@ -211,6 +211,8 @@ def open_cluster(client: Client | None, cluster: str | None, device: str) -> Ite
                 client = stack.enter_context(Client(target, set_as_default=False))
             except (OSError, ValueError) as error:
                 raise ClusterError(f"Cannot reach a Dask scheduler at {cluster}: {error}") from error
+            if target is not cluster:
+                client.run(worker.ignore_interrupts)
         yield ClusterExecutor(client, "cpu" if (cluster, device) == ("local", "auto") else device)
 
 

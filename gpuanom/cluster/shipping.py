@@ -5,14 +5,14 @@ import uuid
 import warnings
 from typing import Any
 
-from distributed import Client, Future, default_client
+from dask.base import get_scheduler
+from distributed import Client, Future
 
 
 def current_client() -> Client | None:
-    try:
-        return default_client()
-    except ValueError:
-        return None
+    """The client that `compute()` would use, if it would use one."""
+    client = getattr(get_scheduler(), "__self__", None)
+    return client if isinstance(client, Client) else None
 
 
 def ship(client: Client, payload: Any) -> Future:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -22,6 +23,11 @@ def cores() -> tuple[str, list[int], int]:
     """This host, the cores that this process may run on, and how many of them its quota allows."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(core_count())
     return socket.gethostname(), sorted(allowed), core_count()
+
+
+def ignore_interrupts() -> None:
+    """A terminal sends Ctrl-C to the workers that we started too. They should wait to be closed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def unreachable(locations: list[Location]) -> str | None:

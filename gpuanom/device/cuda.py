@@ -33,6 +33,7 @@ class CudaGpu(Gpu):
             # cupy.asarray would copy pinned memory into other pinned memory first.
             copy = cupy.empty(array.shape, array.dtype, "C" if array.flags.c_contiguous else "F")
             copy.set(array)
+            self.synchronize()  # or another thread could be given the pinned source while it is still being read
             return copy
         return cupy.asarray(array)
 
@@ -40,7 +41,10 @@ class CudaGpu(Gpu):
         return array.get(out=self.staging(array.shape, array.dtype))
 
     def staging(self, shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C") -> np.ndarray:
-        return cupyx.empty_pinned(shape, dtype, order)
+        try:
+            return cupyx.empty_pinned(shape, dtype, order)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            raise MemoryError(f"No pinned memory: {error}") from error
 
     @contextmanager
     def own_stream(self) -> Iterator[None]:
@@ -61,6 +65,7 @@ class CudaGpu(Gpu):
 
     def release_memory(self) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)

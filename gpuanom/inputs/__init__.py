@@ -48,7 +48,7 @@ def as_rows(X: Any) -> Rows:
 def _device_matrix(X: Any) -> Any:
     import cupy
 
-    matrix = cupy.asarray(X)
+    matrix = X if isinstance(X, cupy.ndarray) else cupy.asarray(X)  # which would move it to the current GPU
     if matrix.ndim != 2 or not matrix.shape[1] or matrix.dtype.kind not in "fiub":
         raise InputError(f"X must be a matrix of real numbers, not {matrix.dtype} of shape {matrix.shape}.")
     return matrix
@@ -66,4 +66,6 @@ def _tensor_rows(tensor: Any) -> Rows:
     import cupy
 
     # DLPack orders our work after whatever PyTorch's stream is still writing.
-    return MatrixRows(_device_matrix(cupy.from_dlpack(tensor)), lambda result, name: torch.from_dlpack(result))
+    with cupy.cuda.Device(tensor.device.index):
+        matrix = _device_matrix(cupy.from_dlpack(tensor))
+    return MatrixRows(matrix, lambda result, name: torch.from_dlpack(result))

@@ -19,12 +19,13 @@ _NUMBER_TESTS = (
     pa.types.is_duration,
     pa.types.is_boolean,
 )
+_VIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 _TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def stored_type(kind: pa.DataType) -> pa.DataType:
-    """The type of the values, seen through dictionary encoding."""
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
+    """The type of the values, seen through dictionaries and through views, which few of Arrow's functions take."""
+    return kind.value_type if pa.types.is_dictionary(kind) else _VIEWED.get(kind.id, kind)
 
 
 def is_number(kind: pa.DataType) -> bool:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,10 @@ class Rows(ABC):
         """A result with one entry a row, as the kind of container that came in."""
         return result
 
+    def at_home(self) -> AbstractContextManager[Any]:
+        """Makes the GPU that holds these rows, if one does, the current one."""
+        return nullcontext()
+
     def spread(self, function: RangeFunction, payload: Any, count: int, device: Device) -> tuple[Array, ...]:
         """The arrays of `function(payload, 0, count, device)`. Rows on a cluster share the range among its workers."""
         return function(payload, 0, count, device)
@@ -66,6 +71,9 @@ class MatrixRows(Rows):
         if self._matrix.flags.c_contiguous and not self.on_gpu:
             return self._matrix.take(positions, axis=0).astype(self.dtype, copy=False)
         return to_host(self._matrix[positions]).astype(self.dtype, order="C", copy=False)
+
+    def at_home(self) -> AbstractContextManager[Any]:
+        return type(self._matrix.device)(self._matrix.device.id) if self.on_gpu else nullcontext()
 
     def wrap(self, result: Array, name: str) -> Any:
         return self._wrap(result, name) if self._wrap else result

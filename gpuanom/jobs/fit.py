@@ -1,9 +1,9 @@
 """Fitting a table model on a sample of a dataset."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -43,6 +43,13 @@ class FitOptions:
     seed: int = 0
     reference_rows: int | str | None = None
     pca: int | None = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        known = [option.name for option in fields(cls)]
+        for name in options.keys() - known:
+            raise InputError(f"There is no option {name!r}. A model's options are {', '.join(known)}.")
+        return cls(**options)
 
     def new_detector(self, device: str) -> Detector:
         """The unfitted detector. Every option that can be judged without the data is judged here."""
@@ -118,7 +125,7 @@ def fit(
     pca : int, optional
         Give a neighbour detector this many principal components in place of the columns.
     """
-    chosen = FitOptions(**options)
+    chosen = FitOptions.of(options)
     chosen.new_detector(device)
     dataset = open_dataset(inputs, storage_options, where)
     with open_executor(client, cluster, device) as executor:

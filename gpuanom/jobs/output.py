@@ -42,7 +42,7 @@ class Output:
         self._work, self._job_file = folder / WORK, folder / WORK / "job.json"
         # Named for the job, so that a straggling task of a replaced job cannot write into it.
         own = self._work / hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:16]
-        self.receipts, self.model = own / "receipts", own / MODEL
+        self.receipts, self.model = own / "receipts", folder / MODEL
         # An object store cannot rename a folder; there, only _SUCCESS says that the scores are complete.
         self.scores = own / SCORES if folder.is_local else folder / SCORES
         self._earlier = json.loads(self._job_file.read()) if self._job_file.exists() else read_manifest(folder)
@@ -60,9 +60,8 @@ class Output:
         self._refuse_foreign_files()
 
     def begin(self, model: bytes, units: Sequence[Unit], results: Sequence[str]) -> None:
-        if self._earlier:
-            self._discard(self._earlier["files"])
-        self.model.write(model)
+        self._discard(self._earlier["files"] if self._earlier else [MODEL])
+        self.model.write(model)  # replaced, never removed: it may be the very file that --model names
         self._write_job(self.identity, [*results, MODEL, MANIFEST, *(f"{SCORES}/{unit.part}" for unit in units)])
 
     @property
@@ -131,7 +130,7 @@ class Output:
         if self.folder.is_local and scores.exists():
             (self._work / "replaced").remove()
             os.rename(scores.path, (self._work / "replaced").path)
-        for location in (scores, *(self.folder / name for name in _RESULTS)):
+        for location in (scores, *(self.folder / name for name in _RESULTS if name != MODEL)):
             location.remove()
         for path in self.folder.fs.ls(self._work.path, detail=False):
             if path != self._job_file.path:

@@ -115,7 +115,7 @@ def score(
     """
     if not (isinstance(top, Integral) and 0 <= top <= MOST_TOP_ROWS):
         raise InputError(f"--top must be a whole number from 0 to {MOST_TOP_ROWS:,}, not {top!r}.")
-    fitting, saved = FitOptions(**options), _saved_model(model, options, storage_options)
+    fitting, saved = FitOptions.of(options), _saved_model(model, options, storage_options)
     fitting.new_detector(device)
     if device == "cuda" and client is None and cluster in (None, "none"):
         choose_device(device)
@@ -177,7 +177,6 @@ class _Job:
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity}
         with timed(self.seconds, "report"):
             write_results(out.folder, top, model, tally, manifest, report)
-        (out.folder / MODEL).write(saved)
         manifest |= {"seconds": rounded(self.seconds), "files": out.files}
         write_manifest(out.folder, manifest)
 

@@ -1,6 +1,7 @@
 """The strangest rows, whole."""
 
 from bisect import bisect_right
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -11,7 +12,7 @@ from gpuanom.jobs.model import TableModel
 from gpuanom.jobs.sample import take_rows
 from gpuanom.jobs.tally import Tally
 from gpuanom.tables.dataset import Dataset
-from gpuanom.tables.reading import Reader
+from gpuanom.tables.reading import Reader, UnfitValuesError
 from gpuanom.tables.writing import output_names
 
 _COLUMNS_AT_ONCE = 32  # each open column holds a page and a dictionary
@@ -58,5 +59,10 @@ def _fetch(dataset: Dataset, names: list[str], places: np.ndarray, executor: Exe
     columns: list[pa.ChunkedArray] = []
     for start in range(0, len(names), _COLUMNS_AT_ONCE):
         reader = Reader.of(dataset, (), names[start : start + _COLUMNS_AT_ONCE], filtered=False)
-        columns += take_rows(reader, wanted, executor)[1].take(np.argsort(order)).columns
+        try:
+            _, table = take_rows(reader, wanted, executor)
+        except UnfitValuesError:  # text holds anything, and a column that nobody asked for must not fail the job
+            as_text = (replace(column, type=pa.string()) if column.is_mixed else column for column in reader.carried)
+            _, table = take_rows(replace(reader, carried=tuple(as_text)), wanted, executor)
+        columns += table.take(np.argsort(order)).columns
     return dict(zip(names, columns, strict=True))

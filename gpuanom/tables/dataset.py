@@ -15,7 +15,7 @@ from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number
 from gpuanom.tables.files import open_parquet
 from gpuanom.tables.listing import Inputs, Listing, SourceFile, list_files
-from gpuanom.tables.schema import Column, Layout, match_name, pandas_index, partition_columns, unify
+from gpuanom.tables.schema import Column, Layout, common_type, match_name, pandas_index, partition_columns, unify
 from gpuanom.tables.where import Condition, parse_where
 
 # Local footers cost interpreter time, which more threads only fight over; remote ones cost latency.
@@ -87,6 +87,7 @@ def open_dataset(inputs: Inputs, storage_options: dict[str, Any] | None = None, 
         what = f"No row matches --where {where!r} in" if where else "There are no rows in"
         raise InputError(f"{what} {', '.join(map(str, listing.inputs))}.")
     columns = unify(Counter(own[0].layout for own in pieces if own))
+    columns |= {name: _unless_void(column, row_groups) for name, column in columns.items() if column.is_mixed}
     by_folded_name = {name.casefold(): name for name in columns}
     for key, column in keys.items():
         name = by_folded_name.get(key.casefold(), key)  # some writers store the key in the files as well
@@ -174,6 +175,16 @@ def _statistics(parquet: pq.ParquetFile, group: int, stored_name: str) -> Any:
 def _holds_numbers(layout: Layout, column: Column) -> bool:
     kind = layout.type_of(column.name) or (column.type if column.is_partition else None)
     return kind is not None and (is_number(kind) or (is_moment(kind) and not column.is_number))
+
+
+def _unless_void(column: Column, row_groups: list[Piece]) -> Column:
+    """`column` as text, or whatever else it holds, if its numbers are only files in which it is all null."""
+    kinds = {layout: layout.type_of(column.name) or pa.null() for layout in {piece.layout for piece in row_groups}}
+    others = {kind for kind in kinds.values() if not is_number(kind)}
+    numeric = (piece for piece in row_groups if kinds[piece.layout] not in (pa.null(), *others))
+    if others and all(_is_all_null(piece, column.name) for piece in numeric):
+        return replace(column, type=common_type(others), is_number=False)
+    return column
 
 
 def _is_all_null(piece: Piece, name: str) -> bool:

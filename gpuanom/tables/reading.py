@@ -24,6 +24,10 @@ MOST_BATCH_ROWS = 1 << 17
 MOST_CELLS_AT_ONCE = 1 << 25
 
 
+class UnfitValuesError(InputError):
+    """A file's values do not survive the cast to the type that other files give their column."""
+
+
 class Batch(NamedTuple):
     piece: Piece
     positions: np.ndarray  # in the file
@@ -120,7 +124,7 @@ def _carried(values: pa.Array, column: Column, piece: Piece) -> pa.Array:
     try:
         return as_type(values, column.type)
     except pa.ArrowException as error:
-        raise InputError(
+        raise UnfitValuesError(
             f"{piece.file.location} holds {values.type} in column {column.name!r}, which does not fit the "
             f"{column.type} of other files: {error}"
         ) from error

@@ -31,6 +31,7 @@ class Column:
     is_number: bool  # in at least one file
     is_pandas_index: bool = False
     is_partition: bool = False
+    is_mixed: bool = False  # whether files disagree about its type
 
 
 def pandas_index(schema: pa.Schema) -> frozenset[str]:
@@ -62,19 +63,21 @@ def unify(layouts: Counter[Layout]) -> dict[str, Column]:
         for layout, stored in found:
             layout.spelling[name] = stored.name
         is_index = all(stored.name in layout.pandas_index for layout, stored in found)
-        columns[name] = Column(name, _common_type(kinds), any(map(is_number, kinds)), is_index)
+        columns[name] = Column(name, common_type(kinds), any(map(is_number, kinds)), is_index, is_mixed=len(kinds) > 1)
     return columns
 
 
-def _common_type(kinds: set[pa.DataType]) -> pa.DataType:
+def common_type(kinds: set[pa.DataType]) -> pa.DataType:
     kinds = {stored_type(kind) for kind in kinds}
     if len(kinds) <= 1:
         return kinds.pop() if kinds else pa.null()
     try:
         schemas = [pa.schema({"": kind}) for kind in sorted(kinds, key=str)]
-        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException:
         return pa.float64() if all(map(is_number, kinds)) else pa.string()
+    # Arrow's choice of precision can be too small for an integer.
+    return pa.decimal128(38, common.scale) if pa.types.is_decimal128(common) else common
 
 
 def partition_columns(partitions: Iterable[dict[str, str | None]]) -> dict[str, Column]:
@@ -83,11 +86,11 @@ def partition_columns(partitions: Iterable[dict[str, str | None]]) -> dict[str, 
         for key, value in partition.items():
             values[key].add(value)
     kinds = {key: _partition_type(pa.array(list(texts), pa.string())) for key, texts in values.items()}
-    return {key: Column(key, kind, kind != pa.string(), is_partition=True) for key, kind in kinds.items()}
+    return {key: Column(key, kind, is_number(kind), is_partition=True) for key, kind in kinds.items()}
 
 
 def _partition_type(texts: pa.Array) -> pa.DataType:
-    for kind in (pa.int64(), pa.float64()):
+    for kind in (pa.int64(), pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
         try:
             if len(texts.cast(kind).unique()) == len(texts):
                 return kind

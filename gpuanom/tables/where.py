@@ -7,6 +7,7 @@ import ast
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -24,7 +25,7 @@ _MIRRORED = {"less": "greater", "less_equal": "greater_equal"}
 _MIRRORED |= {second: first for first, second in _MIRRORED.items()}
 _SPELLINGS = {"=": "==", "<>": "!=", "null": "None", "none": "None", "true": "True", "false": "False"}
 _SPELLINGS |= {word: word for word in ("and", "or", "not", "in", "is")}
-_TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|[<>!=]=|<>|=|(?<![\w.])0+(?=\d)|(?<![\w.])[^\W\d]\w*""")
+_TOKEN = re.compile(r"""'(?:[^']|'')*'|"(?:[^"]|"{2})*"|`[^`]*`|[<>!=]=|<>|=|(?<![\w.])0+(?=\d)|(?<![\w.])[^\W\d]\w*""")
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,14 @@ class Comparison:
     def _apply(self, test: str, values: pa.Array) -> pa.Array:
         if values.null_count == len(values):
             return pa.repeat(self.value is None and test == "equal", len(values))
-        values = plain_numbers(values) if is_number(values.type) else values.cast(stored_type(values.type))
+        kind = stored_type(values.type)
+        values = plain_numbers(values) if is_number(kind) and not pa.types.is_decimal(kind) else values.cast(kind)
         present = pc.invert(pc.is_null(values, nan_is_null=True))
         if self.value is None:
             return pc.invert(present) if test == "equal" else present
         try:
             return pc.and_kleene(present, pc.call_function(test, self._operands(values)))
-        except (pa.ArrowException, OverflowError) as error:
+        except (pa.ArrowException, ArithmeticError) as error:
             raise InputError(f"--where cannot compare {self.column!r} ({values.type}) with {self.value!r}.") from error
 
     def _operands(self, values: pa.Array) -> list[Any]:
@@ -70,6 +72,10 @@ class Comparison:
                 return [values, value.cast(pa.timestamp("us", kind.tz or "UTC"))]
             moment = value.cast(pa.timestamp("us"))
             return [values, pc.assume_timezone(moment, kind.tz) if kind.tz else moment]
+        if pa.types.is_decimal(kind):
+            exact = pa.scalar(Decimal(str(self.value)))
+            common = pa.decimal256(76, max(kind.scale, exact.type.scale))
+            return [values.cast(common), exact.cast(common)]
         if isinstance(self.value, str) or not is_number(kind):
             if not isinstance(self.value, str):
                 raise pa.ArrowTypeError("a number for a column that holds none")
@@ -109,6 +115,8 @@ def parse_where(text: str) -> Condition:
 
     def as_python(match: re.Match[str]) -> str:
         token = match[0]
+        if token[0] in "'\"":  # as in SQL, a quote is doubled and a backslash is itself
+            return f"({token[1:-1].replace(2 * token[0], token[0])!r})"
         if token.casefold() in _SPELLINGS or not (token[0] in "`_" or token[0].isalpha()):
             return _SPELLINGS.get(token.casefold(), token.lstrip("0"))
         names.append(token.strip("`"))

@@ -106,6 +106,15 @@ def test_a_large_model_reaches_each_worker_once_in_a_small_graph(client):
     dask.compute(*results)
     held = client.run(lambda dask_worker: [key for key in dask_worker.data if "gpuanom-model" in str(key)])
     assert len({key for keys in held.values() for key in keys}) == 1
+    client.restart()
+    assert model.predict(data).compute().shape == (4000,)
+
+
+def test_a_local_scheduler_works_while_a_client_is_open(client):
+    model, data = make("iforest").fit(X), COLLECTIONS["ragged"]()
+    np.testing.assert_array_equal(model.predict(data).compute(scheduler="threads"), model.predict(X))
+    with dask.config.set(scheduler="threads"):
+        assert make("iforest").fit(data).offset_ == model.offset_
 
 
 def test_a_refit_does_not_change_lazy_results():

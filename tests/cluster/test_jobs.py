@@ -47,7 +47,9 @@ class After(Progress):
 
 def start(lake, out, cluster):
     flags = "--param", "n_estimators=10", "--no-report", "--cluster", cluster
-    return subprocess.Popen([*COMMAND, "score", lake, "-o", out, *flags], stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [*COMMAND, "score", lake, "-o", out, *flags], stderr=subprocess.PIPE, text=True, process_group=0
+    )
 
 
 def wait_until(condition):
@@ -147,8 +149,9 @@ def test_our_own_cluster_is_private_and_closes_on_ctrl_c(lake, expected, tmp_pat
     wait_until(lambda: any(tmp_path.glob("_gpuanom/job.json")))
     family = [psutil.Process(command.pid), *psutil.Process(command.pid).children(recursive=True)]
     listening = {link.laddr.ip for process in family for link in process.net_connections() if link.status == "LISTEN"}
-    command.send_signal(signal.SIGINT)
-    assert "Traceback" not in command.communicate()[1] and command.returncode == 130
+    os.killpg(command.pid, signal.SIGINT)  # as a terminal does
+    said = command.communicate()[1]
+    assert "Traceback" not in said and "INFO" not in said and command.returncode == 130
     assert listening == {"127.0.0.1"} and len(family) > 2
     wait_until(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family))
     job(lake, tmp_path)

@@ -173,3 +173,27 @@ def test_the_taxi_trip_of_120099_miles_is_in_the_top_ten(tmp_path, device):
     result = gpuanom.score(TAXI, tmp_path, device=device)
     assert result.rows == 68_211 and result.manifest["devices"] == [device]
     assert 120098.84 in result.top["trip_distance"].to_pylist()[:10]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (pa.scalar(2**60 + 1), pa.scalar(1.0)),
+        (pa.scalar(-1), pa.scalar(2**63 + 5, pa.uint64())),
+        (pa.scalar(10**12), pa.scalar(Decimal("1.5"))),
+        (pa.scalar(10**16, pa.timestamp("us")), pa.scalar(1, pa.timestamp("ns"))),
+        (pa.scalar([1]), pa.scalar("x")),
+    ],
+    ids=str,
+)
+def test_an_unscored_column_of_clashing_types_does_not_fail_the_job(first, second, tmp_path):
+    write(tmp_path / "in", [t.append_column("k_id", pa.repeat(v, len(t))) for t, v in ((A, first), (B, second))])
+    assert len(job(tmp_path / "in", tmp_path / "out")) == 600
+    assert len(pq.read_table(tmp_path / "out" / "top.parquet")["k_id"].drop_null().unique()) == 2
+
+
+def test_text_that_is_an_all_null_double_in_one_file_is_text(clean, tmp_path):
+    write(tmp_path / "in", [changed(A, driver=pa.nulls(len(A), pa.float64())), B, cast(C, driver=pa.string_view())])
+    scores = job(tmp_path / "in", tmp_path / "out", keep="driver", where="fare > 0")
+    assert scores["anomaly_score"].to_pylist() == clean
+    assert scores["driver"].to_pylist() == [None] * 300 + TABLE["driver"].to_pylist()[300:]

@@ -143,3 +143,19 @@ def test_two_jobs_cannot_share_an_output(lake, tmp_path):
     with locked(Location.of(tmp_path / "out")):
         second = run("score", lake, "-o", tmp_path / "out", "--overwrite")
     assert second.returncode == 1 and "Another gpuanom job" in second.stderr
+
+
+def test_overwriting_with_the_folders_own_model_can_resume(lake, tmp_path, monkeypatch):
+    expected, options = (
+        job(lake, tmp_path / "out"),
+        {"model": tmp_path / "out" / "model.safetensors", "overwrite": True},
+    )
+    with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
+        failing.setattr(score, "top_rows", lambda *_: 1 / 0)
+        job(lake, tmp_path / "out", **options)
+    assert job(lake, tmp_path / "out", **options) == expected
+
+
+def test_an_empty_output_path_is_refused(lake):
+    with pytest.raises(InputError, match="empty"):
+        job(lake, "")

@@ -135,6 +135,7 @@ def test_column_roles(tmp_path):
         ({"pca": 2}, "--pca is for"),
         ({"detector": "knn", "params": {}, "pca": 9}, "--pca 9"),
         ({"seed": -1}, "--seed"),
+        ({"contamnation": 0.1}, "no option 'contamnation'"),
         ({"top": 10**9}, "--top"),
         ({"cluster": "big"}, "--cluster"),
         ({"model": "m", "seed": 1}, "--seed cannot change a saved model"),

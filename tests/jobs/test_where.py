@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -22,6 +24,8 @@ FRAME = pd.DataFrame(
         "flag": np.arange(N) < 5,
     }
 )
+FRAME["name"] = ["O'Brien", "OBrien", "C:\\temp"] * (N // 3)
+FRAME["big"] = [Decimal(2**60 + row) for row in range(N)]
 FRAME["day"] = FRAME["at"].dt.date
 
 
@@ -66,6 +70,9 @@ def kept(lake, where):
         ("at < '2023-01-01T02:00:00Z'", FRAME.row < 3),
         ("day = '2023-01-02'", FRAME.row // 24 == 1),
         ("flag = true", FRAME.flag),
+        ("name = 'O''Brien'", FRAME.row % 3 == 0),
+        ("name != 'C:\\temp'", FRAME.row % 3 != 2),
+        (f"big = {2**60 + 1} or big < 0.5", FRAME.row == 1),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -110,3 +117,17 @@ def test_a_filtered_job_equals_one_on_the_filtered_table_and_keeps_positions(tmp
         == job(write(tmp_path / "some", [table.filter(mask)]), tmp_path / "b")["anomaly_score"]
     )
     assert filtered["source_row"].to_pylist() == np.flatnonzero(mask).tolist()
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "where"),
+    [
+        ("t", pd.to_datetime(["2020-01-01", "2020-01-02"]), "t > '2020-01-01'"),
+        ("t", pd.to_datetime(["2020-01-01", "2020-01-02"]).date, "t != '2020-01-01'"),
+        ("t", pd.to_datetime(["2020-01-01", "2020-01-02"], utc=True), "t = '2020-01-02'"),
+        ("b", [False, True], "b = true"),
+    ],
+)
+def test_partition_keys_compare_as_what_they_spell(key, values, where, tmp_path):
+    pd.DataFrame({"row": [0, 1], key: values}).to_parquet(tmp_path, partition_cols=[key])
+    assert kept(tmp_path, where) == [1]
