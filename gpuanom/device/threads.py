@@ -15,6 +15,7 @@ import joblib
 T = TypeVar("T")
 R = TypeVar("R")
 
+_MOST_IN_FLIGHT = 4
 _limit: ContextVar[int | None] = ContextVar("thread_limit", default=None)
 
 
@@ -92,21 +93,22 @@ def parallel_ranges(function: Callable[[int, int], R], count: int, step: int) ->
 
 
 def pipelined(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """Lazy, ordered `map` that keeps at most `threads` items in flight, on threads of its own."""
+    """Lazy, ordered `map` that works on a few items at once. Each call may use `threads` threads."""
     if threads <= 1:
         yield from map(function, items)
         return
 
-    def alone(item: T) -> R:
-        with thread_limit(1):
+    def limited(item: T) -> R:
+        with thread_limit(threads):
             return function(item)
 
-    with ThreadPoolExecutor(threads) as pool:
+    depth = min(threads, _MOST_IN_FLIGHT)
+    with ThreadPoolExecutor(depth) as pool:
         flying: deque[Future[R]] = deque()
         try:
             for item in items:
-                flying.append(pool.submit(alone, item))
-                if len(flying) > threads:
+                flying.append(pool.submit(limited, item))
+                if len(flying) > depth:
                     yield flying.popleft().result()
             while flying:
                 yield flying.popleft().result()

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuanom.batches import map_batches
-from gpuanom.device import choose_device
+from gpuanom.device import CPU, choose_device
 from gpuanom.device.threads import pipelined, prefetched, thread_count, thread_limit
 from gpuanom.inputs.rows import StagedRows
 from gpuanom.jobs.executor import heartbeat
@@ -87,13 +87,14 @@ def score_unit(work: Work, unit: Unit) -> Tally:
     schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1
     tally = Tally.empty((piece.file_index for piece in unit.pieces), len(model.features))
     tally.devices.add(device.name)
+    sharing = threads if device is CPU else 1  # a GPU takes a batch whole
 
     def score_batches(batches: list[Batch]) -> tuple[pa.Table, Tally]:
         seconds: Counter[str] = Counter()
         with timed(seconds, "stage"):
             X, missing = reader.matrix(batches, device)
-        with timed(seconds, "score"), thread_limit(1):
-            scores = map_batches(lambda part: model._score(part, device), StagedRows(X), device, len(X))
+        with timed(seconds, "score"), thread_limit(sharing):
+            scores = map_batches(lambda part: model._score(part, device), StagedRows(X), device, -(-len(X) // sharing))
             scores[missing == X.shape[1]] = np.nan
         with timed(seconds, "tally"):
             own = Tally.of(batches, X, scores, missing, model, stride, work.top, tally.top_floor(work.top))
