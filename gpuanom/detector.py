@@ -1,13 +1,12 @@
 """The base of every detector: validation, devices, batching, thresholds, and containers in and out."""
 
-import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
 from os import PathLike
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, OutlierMixin
@@ -17,16 +16,13 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from gpuanom import model_file
 from gpuanom.batches import map_batches
 from gpuanom.device import DEVICES, Device, Gpu, choose_device, on_gpu, to_host
+from gpuanom.device.cache import DeviceCache
 from gpuanom.device.threads import thread_limit
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, as_rows, is_dask
 from gpuanom.model_file import State
 from gpuanom.quantiles import weighted_quantile
 from gpuanom.typing import Array
-
-T = TypeVar("T")
-
-_cache_lock = threading.RLock()
 
 
 class Detector(OutlierMixin, BaseEstimator, ABC):
@@ -46,6 +42,9 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
     contamination: str | float
     device: str
     n_jobs: int | None
+
+    _compares_distances: ClassVar[bool] = False  # and so needs finite columns on one scale
+    _cached: DeviceCache  # of whatever is derived from the fit
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "contamination": [StrOptions({"auto"}), Interval(Real, 0, 0.5, closed="right")],
@@ -128,7 +127,7 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
             if getattr(self, "warm_start", False) and self.__sklearn_is_fitted__():
                 self._check_columns(rows.shape[1], rows.names)
             self._set_columns(rows.shape[1], rows.names)
-            self._cache = {}
+            self._cached = DeviceCache()
             device = self._device_for(rows)
             self.device_ = device.name
             self._fit(rows, device, weights)
@@ -203,16 +202,6 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
             scores -= self.offset_
         return scores
 
-    def _cached(self, device: Device, key: Any, build: Callable[[], T]) -> T:
-        """State derived from the fit for one device: built once, dropped by a refit and by pickling."""
-        if (device, key) not in self._cache:
-            with _cache_lock:
-                if (device, key) not in self._cache:
-                    value = build()
-                    device.synchronize()  # other threads will use it from other streams
-                    self._cache[device, key] = value
-        return self._cache[device, key]
-
     def _require_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call 'fit' first.")
@@ -244,7 +233,7 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
         count, names = state.values["n_features"], state.values["feature_names"]
         state.require(isinstance(count, int) and count > 0 and (names is None or len(names) == count), "column count")
         detector._set_columns(count, names)
-        detector._cache = {}
+        detector._cached = DeviceCache()
         detector._restore(state)
         detector.offset_ = float(state.array("offset", "f8", (1,))[0])
         detector.device_ = "cpu"
@@ -252,14 +241,6 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "offset_")
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        if "_cache" in state:
-            state["_cache"] = {}
-        return state
-
-    _cache: dict[tuple[Device, Any], Any]
 
 
 def _quantile(scores: Any, fraction: float, weights: np.ndarray | None) -> float:

@@ -1,6 +1,7 @@
 """The gpuanom command. Each command imports what it needs when it runs, so that --help is quick."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -32,6 +33,7 @@ def _options(
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *where, **line: f"Note: {message}\n"
     try:
         app(prog_name="gpuanom")
     except (GpuanomError, ValueError, OSError) as error:  # scikit-learn reports a bad parameter as a ValueError

@@ -52,7 +52,7 @@ def _in_memory(name: str, rows: int, device: str) -> tuple[str, int, "Run"]:
     from gpuanom.timing import Run, clustered_rows, require_planted_found
 
     detector, check = detector_class(name)(device=device), partial(require_planted_found, count=rows)
-    if hasattr(detector, "novelty"):
+    if detector._compares_distances:
         X = clustered_rows(rows, _NEIGHBOR_COLUMNS)
         return f"{name}: fit and scores", X.shape[1], Run(lambda: detector.fit(X).training_scores_, check, rows)
     X = clustered_rows(rows, _FOREST_COLUMNS)

@@ -64,7 +64,7 @@ def _show_top_rows(result: ScoreResult) -> None:
     top = top.select(["rank", "anomaly_score", "reasons", "hint", "source_file", "source_row"])
     for first, *others in list(groups.values())[:_TOP_ROWS_SHOWN]:
         (row,) = top.slice(first, 1).to_pylist()
-        notes = [f"score {row['anomaly_score']:.4g}", f"{row['source_file']}, row {row['source_row']}"]
+        notes = [f"score {row['anomaly_score']:.6g}", f"{row['source_file']}, row {row['source_row']}"]
         notes += [(row["hint"] or "").partition(":")[0], f"{len(others):,} more like it" * bool(others)]
         say(f"{row['rank']:>3}. {row['reasons']}")
         say(f"     {'; '.join(filter(None, notes))}")

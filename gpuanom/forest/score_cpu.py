@@ -9,12 +9,14 @@ from numba import njit
 from gpuanom.forest import lanes
 from gpuanom.forest.lanes import LANES, fma
 from gpuanom.forest.scaling import CENTER, GUARD_CAP, GUARD_SCALE, SCALE, excess, scaled
-from gpuanom.forest.trees import MAX_DEPTH, TREES_A_WORD, Paths, Trees, split_records, step_savings
+from gpuanom.forest.trees import MAX_DEPTH, TREES_A_WORD, Paths, Trees, first_splits, split_records, step_savings
 
 # A sweep tests every split for all rows of a tile; a walk visits one split a level, a row at a time.
 # The sweep is the quicker until a tree has this many splits for each level.
 _SWEEP_SPLITS_A_LEVEL = 70
 _FEWEST_ROWS_TO_SWEEP = 6
+# A run of trees goes over many tiles before the next begins, so the processor learns its branches and caches it.
+_SPLITS_A_RUN, _MOST_TILES, _TILES_BYTES = 1000, 64, 1 << 19
 
 # A step's first word holds its column above these flags.
 _LEFT_SPLITS, _RIGHT_SPLITS, _ENDS_TREE, _FLAG_BITS = 1, 2, 4, 3
@@ -39,10 +41,13 @@ class CpuScorer:
         self._trees = trees
         sweeps = len(trees.cuts) <= _SWEEP_SPLITS_A_LEVEL * len(trees.roots) * paths.depth
         self._steps = _plan_sweep(self._forest) if sweeps else np.empty((0, 4), np.int32)
+        starts = first_splits(trees)
+        edges = np.append(np.unique(starts[:-1] // _SPLITS_A_RUN, return_index=True)[1], len(trees.roots))
+        self._runs = np.column_stack([edges[:-1], edges[1:], starts[edges[:-1]], starts[edges[1:]]])
         self._savings: np.ndarray | None = None
 
     def score(self, X: np.ndarray) -> np.ndarray:
-        return _score(*_cells(X), self._forest, self._steps)
+        return _score(*_cells(X), self._forest, self._steps, self._runs)
 
     def explain(self, X: np.ndarray) -> np.ndarray:
         if self._savings is None:
@@ -63,7 +68,7 @@ def _plan_sweep(forest: _Forest) -> np.ndarray:
     steps, at = np.empty((len(forest.cuts), 4), np.int32), len(forest.cuts)
     pending, cut_bits = np.empty(MAX_DEPTH + 2, np.int32), forest.cuts.view(np.int32)
     is_oblique = forest.weights.shape[1] > 0
-    for root in forest.roots:
+    for root in forest.roots[::-1]:
         pending[0], top = root, int(root >= 0)
         while top:
             split, top, at = pending[top - 1], top - 1, at - 1
@@ -101,6 +106,8 @@ def _load_tile(
             at = np.uint64(start * width + column)
             for row in range(count):
                 values[row], at = cells[at], at + np.uint64(width)
+        if _FEWEST_ROWS_TO_SWEEP <= count < LANES:
+            tile[column, count:] = 0  # stale bits in unused lanes could be denormals, which are slow
         center, scale = scaling[column, CENTER], scaling[column, SCALE]
         for row in range(count):
             tile[column, row] = scaled(values[row] - center, scale)
@@ -164,13 +171,13 @@ def _goes_right(tile: np.ndarray, row: int, cuts: Any, columns: Any, weights: An
 
 
 @njit(nogil=True, cache=True)
-def _walk(tile: np.ndarray, count: int, forest: _Forest, totals: np.ndarray) -> None:
-    """Add every tree that has a split to `totals`. Rows descend level by level, so that their loads overlap."""
+def _walk(tile: np.ndarray, count: int, forest: _Forest, roots: np.ndarray, totals: np.ndarray) -> None:
+    """Add each of these trees that has a split to `totals`. Rows descend by level, so that their loads overlap."""
     cuts, columns, weights = forest.cuts, forest.columns, forest.weights
     records, values = forest.records.reshape(-1), tile.reshape(-1)
     record_cuts = records.view(np.float32)
     splits, rows, ends = np.empty(LANES, np.int32), np.empty(LANES, np.uint32), np.empty(LANES, np.int32)
-    for root in forest.roots:
+    for root in roots:
         if root < 0:
             continue
         for row in range(count):
@@ -227,28 +234,37 @@ def _unsplit_total(roots: np.ndarray) -> int:
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
-def _score(cells: np.ndarray, n: int, by_column: bool, forest: _Forest, steps: np.ndarray) -> np.ndarray:
-    out, unsplit = np.empty(n), _unsplit_total(forest.roots)
-    tile, stack = _aligned(len(forest.scaling)), _aligned(MAX_DEPTH + 3)
-    excesses, totals = np.empty(LANES, np.float32), np.empty(LANES, np.int64)
-    if _FEWEST_ROWS_TO_SWEEP <= n < LANES:
-        tile[:] = 0  # stale bits in unused lanes could be denormals, which are slow
-    for start in range(0, n, LANES):
-        count = _load_tile(cells, n, by_column, start, forest.scaling, tile, excesses)
-        totals[:] = unsplit
-        if len(steps) and count >= _FEWEST_ROWS_TO_SWEEP:
-            _sweep(tile, forest, steps, stack, totals)
-        else:
-            _walk(tile, count, forest, totals)
-        scores = out[start : start + count]
-        for row in range(count):
-            scores[row] = totals[row] / forest.divisor
-        for row in range(count):
-            if excesses[row] > 1:
-                scores[row] = _guarded(scores[row], excesses[row])
-        for row in range(count):
-            scores[row] = _half_to_the(scores[row])
+def _score(cells: np.ndarray, n: int, by_column: bool, forest: _Forest, steps: Any, runs: Any) -> np.ndarray:
+    out, width = np.empty(n), len(forest.scaling)
+    group = max(1, min(_MOST_TILES, _TILES_BYTES // (4 * LANES * width), -(-n // LANES)))
+    tiles, stack = _aligned(group * width).reshape(group, width, LANES), _aligned(MAX_DEPTH + 3)
+    excesses, totals = np.empty((group, LANES), np.float32), np.empty((group, LANES), np.int64)
+    counts = np.empty(group, np.int64)
+    for first in range(0, n, group * LANES):
+        scores = out[first : first + group * LANES]
+        used = -(-len(scores) // LANES)
+        for at in range(used):
+            counts[at] = _load_tile(cells, n, by_column, first + at * LANES, forest.scaling, tiles[at], excesses[at])
+        totals[:] = _unsplit_total(forest.roots)
+        for first_tree, last_tree, first_step, last_step in runs:
+            for at in range(used):
+                if len(steps) and counts[at] >= _FEWEST_ROWS_TO_SWEEP:
+                    _sweep(tiles[at], forest, steps[first_step:last_step], stack, totals[at])
+                else:
+                    _walk(tiles[at], counts[at], forest, forest.roots[first_tree:last_tree], totals[at])
+        _finish(totals.reshape(-1), excesses.reshape(-1), forest.divisor, scores)
     return out
+
+
+@njit(inline="always")
+def _finish(totals: np.ndarray, excesses: np.ndarray, divisor: float, scores: np.ndarray) -> None:
+    for row in range(len(scores)):
+        scores[row] = totals[row] / divisor
+    for row in range(len(scores)):
+        if excesses[row] > 1:
+            scores[row] = _guarded(scores[row], excesses[row])
+    for row in range(len(scores)):
+        scores[row] = _half_to_the(scores[row])
 
 
 @njit(inline="always")

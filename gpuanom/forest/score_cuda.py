@@ -11,7 +11,7 @@ import numpy as np
 from gpuanom.device import Gpu
 from gpuanom.forest.grow import tag_mask
 from gpuanom.forest.scaling import GUARD_CAP
-from gpuanom.forest.trees import Paths, Trees, split_records, step_savings
+from gpuanom.forest.trees import Paths, Trees, first_splits, split_records, step_savings
 from gpuanom.typing import Array
 
 _DEEPEST_COMPLETE = 12
@@ -95,8 +95,7 @@ class GpuScorer:
         if width > min(_WIDEST_IN_REGISTERS, 6 * trees.weights.shape[1]):
             return None
         split_words = (3 + (width + 1) // 2) | 1
-        starts = np.append(trees.roots[trees.roots >= 0], len(trees.cuts))
-        largest = int(np.diff(starts).max(initial=0)) * split_words + 2
+        largest = int(np.diff(first_splits(trees)).max()) * split_words + 2
         stage_words = max(_STAGE_BYTES * 2 // 4, -(-largest // 2048) * 2048)
         rows = 512 if width <= 32 else 256
         shared = 4 * (rows + max(rows * width, stage_words))
@@ -171,9 +170,7 @@ def _oblique_stages(trees: Trees, paths: Paths, width: int, split_words: int, st
     records = np.zeros((len(weights), split_words), np.int32)
     records[:, 0] = trees.cuts.view(np.int32)
     records[:, 3 : 3 + (width + 1) // 2] = _padded(weights, 2).view(np.int32)
-    # Where each tree's splits start; a tree without any starts where the next one does.
-    starts = np.minimum.accumulate(np.append(np.where(trees.roots < 0, len(records), trees.roots), len(records))[::-1])
-    starts = starts[::-1]
+    starts = first_splits(trees)
     needed = starts * split_words + np.arange(len(starts))
     stages, first = [], 0
     while first < len(trees.roots):

@@ -90,6 +90,13 @@ def paths_of(trees: Trees, sample_size: int) -> Paths:
     )
 
 
+def first_splits(trees: Trees) -> np.ndarray:
+    """Where each tree's splits start, and where the last one's end."""
+    count = len(trees.cuts)
+    starts = np.append(np.where(trees.roots < 0, count, trees.roots), count).astype(np.int64)
+    return np.minimum.accumulate(starts[::-1])[::-1]
+
+
 def split_records(trees: Trees, paths: Paths) -> np.ndarray:
     """Each split as four adjacent words, for a walk: its cut, its column if it has but one, and its two links."""
     columns = np.zeros(len(trees.cuts), np.int32) if trees.is_oblique else trees.columns[:, 0]

@@ -97,8 +97,8 @@ def evaluate(
 
 
 def _takes(detector: str, name: str) -> bool:
-    parameters = detector_class(detector)().get_params()
-    return name in parameters or (name in _NEIGHBOR_OPTIONS and "novelty" in parameters)
+    kind = detector_class(detector)
+    return name in kind().get_params() or (name in _NEIGHBOR_OPTIONS and kind._compares_distances)
 
 
 def _plan(

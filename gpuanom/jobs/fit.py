@@ -11,6 +11,7 @@ from gpuanom.catalog import detector_class
 from gpuanom.detector import Detector
 from gpuanom.device import CPU
 from gpuanom.errors import InputError
+from gpuanom.inputs import MatrixRows
 from gpuanom.jobs.executor import Executor, open_executor
 from gpuanom.jobs.model import TableModel
 from gpuanom.jobs.sample import sample_rows
@@ -61,7 +62,7 @@ class FitOptions:
         if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**32):
             raise InputError(f"--seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}.")
         for option, value in (("--pca", self.pca), ("--reference-rows", self.reference_rows)):
-            if value is not None and not hasattr(detector, "novelty"):
+            if value is not None and not detector._compares_distances:
                 raise InputError(f"{option} is for lof, kde, glosh and knn; {self.detector} has no use for it.")
             if not (value is None or (option, value) == ("--reference-rows", "all") or _is_count(value)):
                 raise InputError(f"{option} must be a positive whole number, not {value!r}.")
@@ -75,7 +76,7 @@ class FitOptions:
 
     def sample_size(self, detector: Detector, n_features: int) -> int | None:
         """None for all rows."""
-        if hasattr(detector, "novelty"):
+        if detector._compares_distances:
             return None if self.reference_rows == "all" else int(self.reference_rows or REFERENCE_ROWS)
         for_threshold = 0 if isinstance(self.contamination, str) else int(_FLAGGED_IN_SAMPLE / self.contamination)
         size = min(max(REFERENCE_ROWS, for_threshold), max(_FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_CELLS // n_features))
@@ -160,18 +161,23 @@ def fit_sample(
     model = TableModel(features_of(roles), roles, detector, Profile.of(sample), len(sample))
     if (is_blank := np.isnan(sample).all(axis=1)).any():
         sample = sample[~is_blank]
-    if model._compares_distances:
-        if not len(sample := sample[~np.isinf(sample).any(axis=1)]):
-            raise InputError(f"Every sampled row holds an infinity, so {options.detector} has nothing to compare with.")
+    detector.set_params(contamination="auto")  # the threshold is taken below, from scores as a job gives them
+    if detector._compares_distances:
+        if len(sample := sample[~np.isinf(sample).any(axis=1)]) < 2:
+            raise InputError(
+                f"{options.detector} needs two rows without infinities to compare, and the sample has {len(sample)}. "
+                "Check --where and --reference-rows."
+            )
         standardized = model._standardized(sample, CPU)
         model.components = _principal_components(standardized, options.pca)
-        scores = detector.fit(executor.spreading(model._projected(standardized, CPU))).training_scores_
+        detector.fit(executor.spreading(model._points(standardized, CPU)))
     else:
-        # The scores are wanted here as well, so the threshold is taken from them rather than in a second pass.
-        scores = detector.set_params(contamination="auto").fit(sample).anomaly_score(sample)
-        if not isinstance(options.contamination, str):
-            detector.contamination = options.contamination
-            detector.offset_ = -weighted_quantile(scores, 1 - options.contamination)
+        detector.fit(sample)
+    rows = MatrixRows(sample)
+    scores = model._compute(rows, "anomaly_score", detector._device_for(rows))
+    if not isinstance(options.contamination, str):
+        detector.contamination = options.contamination
+        detector.offset_ = -weighted_quantile(scores, 1 - options.contamination)
     model.expected_share = float((scores > model.threshold).mean())
     model.score_range = _score_range(scores, model.threshold)
     return model
@@ -190,7 +196,5 @@ def _principal_components(standardized: np.ndarray, count: int | None) -> np.nda
 
 def _score_range(scores: np.ndarray, threshold: float) -> np.ndarray:
     """Bounds for a histogram that shows the bulk and the threshold, whatever the most extreme scores are."""
-    finite = scores[np.isfinite(scores)]
-    low, high = (finite.min(), weighted_quantile(finite, 0.99)) if len(finite) else (0.0, 1.0)
-    high = max(high, threshold) if np.isfinite(threshold) else high
+    low, high = scores.min(), max(weighted_quantile(scores, 0.99), threshold)
     return np.array([low, high + (0.6 * (high - low) or 1.0)])

@@ -72,10 +72,6 @@ class TableModel:
     def __repr__(self) -> str:
         return f"TableModel({self.detector!r}, {len(self.features)} features, threshold={self.threshold:.6g})"
 
-    @property
-    def _compares_distances(self) -> bool:
-        return hasattr(self.detector, "novelty")
-
     def _input_columns(self, labels: list[Any]) -> list[str]:
         names = [label for label in labels if isinstance(label, str)]
         return [match_name(name, names, "The model") for name in self.features]
@@ -91,7 +87,8 @@ class TableModel:
                 f"A table model finds its columns by name, so it needs a frame, not {type(data).__name__}."
             )
         rows = frame_rows(frame.select(nw.col(*self._input_columns(frame.columns))), allow_moments=True)
-        return rows.wrap(self._compute(rows, method, self.detector._device_for(rows)), method)
+        with rows.at_home():
+            return rows.wrap(self._compute(rows, method, self.detector._device_for(rows)), method)
 
     def _compute(self, rows: Rows, method: str, device: Device) -> Array:
         def scores(X: Array) -> Array:
@@ -104,23 +101,25 @@ class TableModel:
         return 1 - 2 * (result > self.threshold) if method == "predict" else result
 
     def _score(self, X: Array, device: Device) -> Array:
-        if not self._compares_distances:
-            return self.detector._score(X, device)
         detector: Any = self.detector
-        scores = detector._score(self._projected(self._standardized(X, device), device), device, leave_out_match=True)
+        if not detector._compares_distances:
+            return detector._score(X, device)
+        scores = detector._rankable_score(self._points(self._standardized(X, device), device), device)
         return device.xp.where(device.xp.isinf(X).any(axis=1), np.inf, scores)
 
     def _explain(self, X: Array, device: Device) -> Array:
-        if not self._compares_distances:
-            return self.detector._explain(X, device)
         detector: Any = self.detector
-        standardized = self._standardized(X, device)
-        parts = detector._explain(self._projected(standardized, device), device, leave_out_match=True)
+        if not detector._compares_distances:
+            return detector._explain(X, device)
+        Z = self._standardized(X, device)
+        parts = detector._explain(self._points(Z, device), device, leave_out_match=True)
         if self.components is None:
             return parts
-        # A component's part goes to the features by their squared terms in it.
-        squares, weights = standardized**2 + 1e-30, device.put(self.components**2)
-        return squares * ((parts / (squares @ weights)) @ weights.T)
+        # Each coordinate's part goes to the features by their squared terms in it.
+        components = device.put(self.components)
+        squares, left_over = Z**2 + 1e-30, (Z - Z @ components @ components.T) ** 2 + 1e-30
+        along = squares * ((parts[:, :-1] / (squares @ components**2)) @ (components**2).T)
+        return along + parts[:, -1:] * left_over / left_over.sum(axis=1, keepdims=True)
 
     def _standardized(self, X: Array, device: Device) -> Array:
         """Columns in units of their spread, with the median for a missing value."""
@@ -129,14 +128,21 @@ class TableModel:
             Z = (X - device.put(profile.median)) / device.put(np.where(profile.spread > 0, profile.spread, 1.0))
         return xp.where(xp.isnan(Z), 0.0, xp.clip(Z, -_FARTHEST, _FARTHEST))
 
-    def _projected(self, Z: Array, device: Device) -> Array:
+    def _points(self, Z: Array, device: Device) -> Array:
+        """What a neighbour detector sees: `Z`, or its principal components and its distance from their span."""
         if self.components is None:
-            return Z
-        # Not a matrix product, whose rounding depends on the batch: a reference row must meet itself exactly.
-        out = device.xp.zeros((self.components.shape[1], len(Z)))
-        for weights, column in zip(device.put(self.components), device.xp.ascontiguousarray(Z.T), strict=True):
-            out += weights[:, None] * column
-        return out.T
+            return Z.astype(np.float32)
+        # No matrix products, whose rounding depends on the batch: a reference row must meet itself exactly.
+        xp, components = device.xp, device.put(self.components)
+        columns, out = xp.array(Z.T, order="C"), xp.zeros((components.shape[1] + 1, len(Z)))
+        for weights, column in zip(components, columns, strict=True):
+            out[:-1] += weights[:, None] * column
+        for weights, along in zip(components.T, out, strict=False):
+            columns -= weights[:, None] * along
+        for column in columns:
+            out[-1] += column * column
+        out[-1] = xp.sqrt(out[-1])
+        return out.T.astype(np.float32)
 
     def _to_state(self) -> State:
         state = self.detector._to_state()
@@ -152,8 +158,8 @@ class TableModel:
     def _from_state(cls, state: State, detector: Detector) -> Self:
         table, width = state.values["table"], detector.n_features_in_
         features, components = [str(name) for name in table["features"]], None
-        if "table.components" in state.arrays and hasattr(detector, "novelty"):
-            components = state.array("table.components", "f8", (len(features), width))
+        if "table.components" in state.arrays and detector._compares_distances:
+            components = state.array("table.components", "f8", (len(features), width - 1))
         state.require(components is not None or len(features) == width, "feature count")
         profile, score_range = Profile.restore(state, len(features)), state.array("table.score_range", "f8", (2,))
         share, sample_rows = float(table["expected_share"]), int(table["sample_rows"])

@@ -64,6 +64,7 @@ class NeighborDetector(Detector):
         "novelty": ["boolean"],
     }
 
+    _compares_distances = True
     _index: Index
     _point_scores: np.ndarray  # `training_scores_` by position
 
@@ -168,6 +169,10 @@ class NeighborDetector(Detector):
         gaps = xp.empty(X.shape)
         gaps[order] = xp.sqrt(squares[:, : X.shape[1]] / k)
         return times_power_of_two(gaps, (0 if stretch is None else stretch[:, None]) - index.space.exponent, xp)
+
+    def _rankable_score(self, X: Array, device: Device) -> Array:
+        """What table jobs rank by: finite, and with one exact match left out."""
+        return self._score(X, device, leave_out_match=True)
 
     def _nearest(self, queries: Queries, k: int, device: Device) -> Neighbors:
         return nearest(self._index, queries, k, self.algorithm, device)

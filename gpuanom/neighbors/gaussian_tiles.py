@@ -22,6 +22,7 @@ _LONGEST = 2048  # half precision holds every whole number up to this
 _HEADROOM = 1.125  # for new rows a little beyond the fitted ones
 _WIDEST_RADIUS = 28  # in bandwidths, at 32 columns or fewer
 _FINEST_RTOL = 4e-6
+_CHUNK_VALUES = 1 << 23
 _PART = 4  # columns whose whole parts lie together, followed by their fractions
 
 
@@ -48,7 +49,8 @@ class GaussianTiles(NamedTuple):
         centre = (root[0] - root[1]) / 2
         if float((centre - root[0]).max()) > _widest(columns) * bandwidth:
             return None
-        radius = math.sqrt(float(xp.square(tree.points - centre).sum(axis=1).max())) * _HEADROOM
+        farthest = max(float(xp.square(chunk - centre).sum(axis=1).max()) for chunk in _chunks(tree.points))
+        radius = math.sqrt(farthest) * _HEADROOM
         # The time of the products, as a share of the time of direct differences over all pairs.
         product_share = (0.25 + 0.2 * -(-columns // 16)) / (0.25 + 0.08 * columns)
         if not 1e-6 < radius / bandwidth < _widest(columns) or product_share > 1:
@@ -58,7 +60,7 @@ class GaussianTiles(NamedTuple):
         scale = (_LONGEST - math.sqrt(columns)) / radius
         rate = float(np.float32(math.log2(math.e) / (bandwidth * scale) ** 2))
         scale = math.sqrt(math.log2(math.e) / rate) / bandwidth  # so that the rounded rate is the exact one
-        halves, whole_squares, squares = _split((tree.points - centre) * scale, device)
+        halves, whole_squares, squares = _split(tree.points, centre, scale, device)
         weights = (shares * xp.exp2((whole_squares - squares) * (rate / 2))).astype("f4")
         stage = tile_shape(halves.shape[1])[1] * LEAF
         biases = padded((whole_squares / -2).astype("f4"), stage, -np.inf, device)
@@ -68,7 +70,7 @@ class GaussianTiles(NamedTuple):
         """The log of each query's weighted sum, and the numbers of the queries that lie too far out for it to hold."""
         assert isinstance(device, Gpu)
         xp, count = device.xp, len(queries.points)
-        halves, whole_squares, squares = _split((queries.points - self.centre) * self.scale, device)
+        halves, whole_squares, squares = _split(queries.points, self.centre, self.scale, device)
         steps, stage = tile_shape(halves.shape[1])
         kernel = device.kernel("neighbors/gaussian_tiles.cu", "gaussian_tiles", STEPS=steps, STAGE=stage)
         totals, shifts = xp.empty(count), xp.empty(count)
@@ -86,8 +88,19 @@ def _widest(columns: int) -> float:
     return _WIDEST_RADIUS * math.sqrt(max(1, columns / 32))
 
 
-def _split(rows: Array, device: Device) -> tuple[Array, Array, Array]:
-    """The rows' halves, and the squared lengths of their whole parts and of both parts together."""
+def _chunks(points: Array) -> list[Array]:
+    """So that float64 temporaries stay small beside the points."""
+    step = max(1, _CHUNK_VALUES // points.shape[1])
+    return [points[start : start + step] for start in range(0, len(points), step)]
+
+
+def _split(points: Array, centre: Array, scale: float, device: Device) -> tuple[Array, ...]:
+    """The moved points' halves, and the squared lengths of their whole parts and of both parts together."""
+    parts = [_split_chunk((chunk - centre) * scale, device) for chunk in _chunks(points)]
+    return tuple(device.xp.concatenate(arrays) for arrays in zip(*parts, strict=True))
+
+
+def _split_chunk(rows: Array, device: Device) -> tuple[Array, Array, Array]:
     xp = device.xp
     rows = xp.clip(rows, -_LONGEST, _LONGEST, out=rows)
     wholes = xp.rint(rows)

@@ -1,13 +1,12 @@
 """The fitted rows as every neighbour detector holds them, and queries made ready to search them."""
 
-import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
 from gpuanom.device import Device, Gpu
+from gpuanom.device.cache import DeviceCache
 from gpuanom.errors import InputError
 from gpuanom.model_file import State
 from gpuanom.neighbors.distinct import find_distinct, row_hashes
@@ -17,13 +16,10 @@ from gpuanom.neighbors.tree import LEAF, Tree, pack, tree_order
 from gpuanom.neighbors.walk import box_distance, load_query
 from gpuanom.typing import Array
 
-T = TypeVar("T")
-
 # Positions are 32-bit, and some kernels pad them to a multiple of a block.
 _MOST_ROWS = 2**31 - 2**16
 _FEWEST_LONER_COLUMNS = 6
 _LONER_SPREAD = 4
-_cache_lock = threading.RLock()
 
 
 class Queries(NamedTuple):
@@ -59,7 +55,7 @@ class Index:
 
     def __init__(self, space: Space, points: np.ndarray, repeats: np.ndarray, row_count: int, salt: int) -> None:
         self.space, self.points, self.repeats, self.row_count, self._salt = space, points, repeats, row_count, salt
-        self._cache: dict[tuple[Device, Any], Any] = {}
+        self.cached = DeviceCache()
 
     @classmethod
     def build(cls, X: Array, metric: str, device: Device, precise: bool = False) -> tuple["Index", Array]:
@@ -80,19 +76,6 @@ class Index:
 
     def __len__(self) -> int:
         return len(self.points)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_cache": {}}
-
-    def cached(self, device: Device, key: Any, build: Callable[[], T]) -> T:
-        """Something derived from the points for one device: built once, and dropped by pickling."""
-        if (device, key) not in self._cache:
-            with _cache_lock:
-                if (device, key) not in self._cache:
-                    value = build()
-                    device.synchronize()  # other threads will use it from other streams
-                    self._cache[device, key] = value
-        return self._cache[device, key]
 
     def tree(self, device: Device) -> Tree:
         return self.cached(device, "tree", lambda: Tree.over(device.put(self.points), device.put(self.repeats), device))

@@ -18,10 +18,13 @@ from gpuanom.neighbors.base import NEIGHBOR_COUNT, NeighborDetector, require_two
 from gpuanom.neighbors.density import Density, own_log_density
 from gpuanom.neighbors.index import Index, Queries
 from gpuanom.neighbors.kernel_shapes import KERNELS, is_compact
+from gpuanom.neighbors.space import sum_columns
 from gpuanom.typing import Array
 
 # Sums in float32 keep their accuracy for weights down to this share of the largest.
 _FLOAT32_WEIGHT_RANGE = 1e-15
+# More than a new row at the very edge of a kernel can score above the fitted rows, in float64.
+_UNREACHED_MARGIN = 40
 
 
 class KernelDensity(NeighborDetector):
@@ -166,9 +169,21 @@ class KernelDensity(NeighborDetector):
         return super()._point_weights() if self._weights is None else self._weights
 
     def _training_scores(self, X: Any, rows: Rows) -> np.ndarray:
+        return self._reached_scores()
+
+    def _reached_scores(self) -> np.ndarray:
         """Finite, since an infinite threshold would flag not even the rows of zero density."""
         scores = self.training_scores_
         return np.minimum(scores, scores.max(where=np.isfinite(scores), initial=self._auto_threshold()))
+
+    def _rankable_score(self, X: Array, device: Device) -> Array:
+        """A row that a compact kernel does not reach comes after every row that it does, by its distance."""
+        xp, scores = device.xp, super()._rankable_score(X, device)
+        if len(unreached := xp.flatnonzero(xp.isinf(scores))):
+            gaps = self._explain(X[unreached], device, leave_out_match=True) / self.bandwidth_
+            worst = self._cached(device, "worst", lambda: float(self._reached_scores().max()))
+            scores[unreached] = worst + _UNREACHED_MARGIN + xp.log1p(xp.sqrt(sum_columns(gaps * gaps)))
+        return scores
 
     def _core_seconds(self, n_rows: int, n_columns: int) -> float:
         return super()._core_seconds(n_rows, n_columns) * (10 if self.n_neighbors is None else 1)

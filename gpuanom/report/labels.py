@@ -41,7 +41,8 @@ def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Any] | N
 
 def _customary(counts: dict[str, int], holds: str) -> str:
     """Only if custom and rarity agree: a wrong guess would turn every figure upside down."""
-    value = _CUSTOMS.get(frozenset(counts))
+    spellings = {value.casefold(): value for value in counts}
+    value = spellings.get(_CUSTOMS.get(frozenset(spellings), "")) if len(counts) == 2 else None
     if value is None or 2 * counts[value] >= sum(counts.values()):
         raise InputError(f"{holds}, so it is not clear which marks an anomaly. Name it with --anomaly-value.")
     return value

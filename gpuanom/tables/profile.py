@@ -47,11 +47,11 @@ def _describe(column: np.ndarray) -> tuple[float, ...]:
     if not len(ordered):
         return 0, 0, 0, 0, 0, 0
     median, (low, high) = fences.median(ordered), _usual_range(ordered)
-    spread = _deviation(np.clip(ordered, low, high), median) or _deviation(ordered, median)
     fence = fences.fence(column[:: -(-len(column) // fences.FENCE_SAMPLE_ROWS)], median)
     ordinary = ordered[np.searchsorted(ordered, median - fence) : np.searchsorted(ordered, median + fence, "right")]
     if len(ordinary) and max(median / 2 - low / 2, high / 2 - median / 2) > fence:
-        low, high = _usual_range(ordinary)  # or a sentinel in 0.2% of rows would pass for usual
+        low, high = _usual_range(ordinary)  # or a sentinel in 0.2% of rows would pass for usual, and set the scale
+    spread = _deviation(np.clip(ordered, low, high), median) or _deviation(ordered, median)
     return low, median, high, fence, spread, np.searchsorted(ordered, 0) / len(ordered)
 
 

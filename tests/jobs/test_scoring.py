@@ -43,7 +43,7 @@ def test_every_row_gets_its_models_score(detector, device, tmp_path):
 def test_neighbour_options(tmp_path):
     write(tmp_path / "in", [TABLE])
     model = gpuanom.fit(tmp_path / "in", detector="knn", reference_rows=300, pca=2, contamination=0.1)
-    assert (model.sample_rows, model.detector.n_features_in_) == (300, 2)
+    assert (model.sample_rows, model.detector.n_features_in_) == (300, 3)
     assert 0.05 < np.mean(job(tmp_path / "in", tmp_path / "out", model=model)["is_anomaly"]) < 0.16
     assert model.explain(TABLE.to_pandas()).shape == (900, 3)
     exact = gpuanom.fit(tmp_path / "in", detector="lof", reference_rows="all", pca=3)
@@ -190,3 +190,26 @@ def test_the_sample_is_uniform_and_keeps_to_few_row_groups(tmp_path, monkeypatch
     assert np.histogram(sampled(one, 2000), 4)[0].min() > 430
     monkeypatch.setattr(sample, "MOST_SAMPLED_GROUPS", 20)
     assert len(sampled(many, 100)) == 100 and 15 <= len(set(sampled(many, 100) // 100)) <= 20
+
+
+@pytest.mark.parametrize("detector", ["lof", "kde", "glosh", "knn"])
+def test_a_common_sentinel_does_not_blind_a_neighbour_detector(detector, tmp_path, rng):
+    frame = pd.DataFrame(rng.standard_normal((5000, 3)), columns=list("abc"))
+    frame.loc[::400, "b"] = -9999
+    model = gpuanom.fit(write(tmp_path, [pa.table(frame)]), detector=detector)
+    assert model.predict(pd.DataFrame({"a": [0, 0], "b": [0, 30], "c": [0, 0]})).tolist() == [1, -1]
+
+
+def test_rows_beyond_a_compact_kernel_are_ranked_by_distance(tmp_path, rng, device):
+    frame = pd.DataFrame(rng.standard_normal((2000, 3)), columns=list("abc"))
+    frame.loc[[1999, 1998, 1997], "a"] = np.inf, 500, 50
+    options = {"detector": "kde", "params": {"kernel": "tophat", "bandwidth": 0.2}, "device": device}
+    result = gpuanom.score(write(tmp_path / "in", [pa.table(frame)]), tmp_path / "out", **options)
+    assert result.top["source_row"].to_pylist()[:3] == [1999, 1998, 1997] and result.flagged == 21
+
+
+def test_pca_does_not_lose_the_columns_that_it_drops(tmp_path, rng):
+    frame = pd.DataFrame({"a": rng.random(500), "b": rng.random(500), "year": 2013})
+    model = gpuanom.fit(write(tmp_path, [pa.table(frame)]), detector="knn", pca=2)
+    odd = frame[:1].assign(year=-9999)
+    assert model.predict(odd).item() == -1 and model.explain(odd).idxmax(axis=1).item() == "year"

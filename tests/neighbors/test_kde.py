@@ -42,7 +42,7 @@ def test_wide_kernels_use_the_tensor_cores(device, rng, monkeypatch, columns, ba
     within_bound(-detector.training_scores_, oracle.log_density(X, bandwidth, weights=weights))
     within_bound(detector.score_samples(new), oracle.log_density(X, bandwidth, new=new, weights=weights))
     np.testing.assert_array_equal(detector.score_samples(new[5:8]), detector.score_samples(new)[5:8])
-    used = any(isinstance(value, gaussian_tiles.GaussianTiles) for value in detector._index._cache.values())
+    used = any(isinstance(value, gaussian_tiles.GaussianTiles) for value in detector._index.cached.values.values())
     assert used == (device == "cuda")
 
 

@@ -106,6 +106,7 @@ def test_the_label_may_be_a_partition_key(tmp_path, columns):
         ([1, 0, 0], None),
         ([1.0, 0.0, 0.0, np.nan], None),
         ([True, False, False, None], None),
+        (["True", "False", "False"], None),
         ([-1, 1, 1], None),
         (["1", "0", "0"], None),
         ([1, -1, -1], ["1"]),

@@ -31,7 +31,7 @@ def test_each_kind_of_row_gets_its_hint(tmp_path, rng):
     columns["speed"][60] = 5000
     columns["level"][70:80], columns["volts"][70:80] = rng.normal(7, 0.1, 10), rng.normal(428, 0.4, 10)
     columns["odd"][90], columns["even"][90] = -9, 9
-    result = job(tmp_path, columns, detector="knn", params={"n_neighbors": 80}, contamination=0.0036, top=100)
+    result = job(tmp_path, columns, detector="knn", params={"n_neighbors": 80}, contamination=0.004, top=100)
     rows = by_row(result)
     assert {rows[at]["pattern"] for at in range(60)} == {"repeated temp = -9999"}
     assert rows[0]["hint"].startswith("possible measurement error: temp is exactly -9999 in 60 top rows")

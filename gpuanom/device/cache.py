@@ -1,0 +1,29 @@
+"""State that is derived for one device."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gpuanom.device.base import Device
+
+T = TypeVar("T")
+
+
+class DeviceCache:
+    """Builds each value once, whichever threads ask for it. It pickles and copies as an empty cache."""
+
+    def __init__(self) -> None:
+        self.values: dict[tuple[Device, Any], Any] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, device: Device, key: Any, build: Callable[[], T]) -> T:
+        if (device, key) not in self.values:
+            with self._lock:
+                if (device, key) not in self.values:
+                    value = build()
+                    device.synchronize()  # other threads will use it from other streams
+                    self.values[device, key] = value
+        return self.values[device, key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceCache, ()
