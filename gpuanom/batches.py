@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuanom.device import Device, Gpu
+from gpuanom.device import Device, Gpu, pooled
 from gpuanom.device.threads import parallel_ranges, thread_count
 from gpuanom.inputs import Rows
+from gpuanom.inputs.rows import StagedRows
 from gpuanom.typing import Array
 
 _FEWEST_ROWS = 256
@@ -31,7 +32,7 @@ def map_batches(
             return function(rows.read(0, count, device))
         except MemoryError:
             device.release_memory()
-    out = (device.xp if stays_on_gpu else np).empty(shape)
+    out = (device.xp.empty if stays_on_gpu else pooled if isinstance(rows, StagedRows) else np.empty)(shape, "f8")
 
     def compute(start: int, stop: int) -> None:
         result = function(rows.read(start, stop, device))

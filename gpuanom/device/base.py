@@ -28,9 +28,7 @@ class Device:
 
     def staging(self, shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C") -> np.ndarray:
         """Empty host memory from which `put` is quickest."""
-        # Arrow's pool reuses large blocks. malloc would map fresh pages for each, and faulting them in is slow.
-        buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
-        return np.ndarray(shape, dtype, buffer, order=order)
+        return pooled(shape, dtype, order)
 
     @contextmanager
     def own_stream(self) -> Iterator[None]:
@@ -42,6 +40,14 @@ class Device:
 
     def release_memory(self) -> None:
         """Hand cached, unused memory back."""
+
+
+def pooled(shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C") -> np.ndarray:
+    """`np.empty` for an array that lives for one batch.
+
+    Arrow's pool reuses large blocks. malloc maps fresh pages, always so on a Dask worker, and faulting them in is slow.
+    """
+    return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize), order=order)
 
 
 def on_gpu(array: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
+from gpuanom.device import pooled
 from gpuanom.forest import lanes
 from gpuanom.forest.lanes import LANES, fma
 from gpuanom.forest.scaling import CENTER, GUARD_CAP, GUARD_SCALE, SCALE, excess, scaled
@@ -47,7 +48,12 @@ class CpuScorer:
         self._savings: np.ndarray | None = None
 
     def score(self, X: np.ndarray) -> np.ndarray:
-        return _score(*_cells(X), self._forest, self._steps, self._runs)
+        width, out = X.shape[1], pooled((len(X),), "f8")
+        group = max(1, min(_MOST_TILES, _TILES_BYTES // (4 * LANES * width), -(-len(X) // LANES)))
+        words = pooled((group * width + MAX_DEPTH + 3, LANES), "f4")
+        tiles, stack = words[: group * width].reshape(group, width, LANES), words[group * width :]
+        _score(*_cells(X), self._forest, self._steps, self._runs, tiles, stack, out)
+        return out
 
     def explain(self, X: np.ndarray) -> np.ndarray:
         if self._savings is None:
@@ -81,13 +87,6 @@ def _plan_sweep(forest: _Forest) -> np.ndarray:
             steps[at, 0] = flags | (0 if is_oblique else forest.columns[split, 0] << _FLAG_BITS)
             steps[at, 1] = split if is_oblique else cut_bits[split]
     return steps
-
-
-@njit(inline="always")
-def _aligned(rows: int) -> np.ndarray:
-    """(rows, LANES) words that start on a cache line."""
-    words = np.empty(rows * LANES + 16, np.float32)
-    return words[(-np.int64(words.ctypes.data) % 64) // 4 :][: rows * LANES].reshape(rows, LANES)
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
@@ -234,10 +233,10 @@ def _unsplit_total(roots: np.ndarray) -> int:
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
-def _score(cells: np.ndarray, n: int, by_column: bool, forest: _Forest, steps: Any, runs: Any) -> np.ndarray:
-    out, width = np.empty(n), len(forest.scaling)
-    group = max(1, min(_MOST_TILES, _TILES_BYTES // (4 * LANES * width), -(-n // LANES)))
-    tiles, stack = _aligned(group * width).reshape(group, width, LANES), _aligned(MAX_DEPTH + 3)
+def _score(
+    cells: Any, n: int, by_column: bool, forest: _Forest, steps: Any, runs: Any, tiles: Any, stack: Any, out: Any
+) -> None:
+    group = len(tiles)
     excesses, totals = np.empty((group, LANES), np.float32), np.empty((group, LANES), np.int64)
     counts = np.empty(group, np.int64)
     for first in range(0, n, group * LANES):
@@ -253,7 +252,6 @@ def _score(cells: np.ndarray, n: int, by_column: bool, forest: _Forest, steps: A
                 else:
                     _walk(tiles[at], counts[at], forest, forest.roots[first_tree:last_tree], totals[at])
         _finish(totals.reshape(-1), excesses.reshape(-1), forest.divisor, scores)
-    return out
 
 
 @njit(inline="always")
@@ -283,7 +281,7 @@ def _share_out(saving: float, tile: Any, row: int, columns: Any, weights: Any, s
 def _explain(cells: np.ndarray, n: int, by_column: bool, forest: _Forest, savings: np.ndarray) -> np.ndarray:
     children, cuts, columns, weights = forest.records[:, 2:], forest.cuts, forest.columns, forest.weights
     width = len(forest.scaling)
-    out, tile, excesses = np.zeros((n, width)), _aligned(width), np.empty(LANES, np.float32)
+    out, tile, excesses = np.zeros((n, width)), np.empty((width, LANES), np.float32), np.empty(LANES, np.float32)
     for start in range(0, n, LANES):
         count = _load_tile(cells, n, by_column, start, forest.scaling, tile, excesses)
         for root in forest.roots:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpuanom.device import Device
+from gpuanom.device import Device, pooled
 from gpuanom.device.threads import thread_count
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import fill_matrix, is_moment, is_number, matrix_dtype
@@ -22,6 +22,7 @@ BATCH_CELLS = 1 << 21
 MOST_BATCH_ROWS = 1 << 17
 # A larger piece is streamed through buffers; a smaller one is mapped or fetched whole, which is quicker.
 MOST_CELLS_AT_ONCE = 1 << 25
+_COUNTING = np.arange(MOST_BATCH_ROWS)
 
 
 class UnfitValuesError(InputError):
@@ -75,7 +76,8 @@ class Reader:
     def matrix(self, batches: Sequence[Batch], device: Device) -> tuple[np.ndarray, np.ndarray]:
         """The batches' features in `device`'s staging memory, and how many each row is missing."""
         count = sum(len(batch.positions) for batch in batches)
-        X, missing = device.staging((count, len(self.features)), self.dtype, "F"), np.zeros(count, np.int32)
+        X, missing = device.staging((count, len(self.features)), self.dtype, "F"), pooled((count,), "i4")
+        missing.fill(0)
         start = 0
         for batch in batches:
             fill_matrix(batch.features, X, start, missing)
@@ -93,7 +95,8 @@ class Reader:
                 raise InputError(f"{file.location} changed while the job was running.")
             for records in parquet.iter_batches(self.batch_rows, piece.groups, stored, use_threads):
                 by_name = dict(zip(records.schema.names, records.columns, strict=True))
-                yield self._batch(piece, by_name, np.arange(position, position + len(records)))
+                positions = np.add(_COUNTING[: len(records)], position, out=pooled((len(records),), "i8"))
+                yield self._batch(piece, by_name, positions)
                 position += len(records)
         if position != piece.first_row + piece.n_rows:
             raise InputError(f"{file.location} is damaged: it holds other rows than its footer says.")

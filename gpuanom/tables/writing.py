@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gpuanom.device import pooled
 from gpuanom.tables.reading import Batch
 from gpuanom.tables.schema import Column
 
@@ -43,7 +44,9 @@ def scores_table(
 ) -> pa.Table:
     """The output rows for `batches`. NaN in `scores` becomes null."""
     names: dict[str, int] = {}
-    files = [np.full(len(b.positions), names.setdefault(b.piece.file.name, len(names)), np.int32) for b in batches]
+    files = [pooled(batch.positions.shape, "i4") for batch in batches]
+    for own, batch in zip(files, batches, strict=True):
+        own.fill(names.setdefault(batch.piece.file.name, len(names)))
     unscored = np.isnan(scores)
     columns = [
         pa.DictionaryArray.from_arrays(_joined(files), pa.array(list(names), pa.string()), safe=False),
