@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import math
+import threading
 from functools import cache
 
 from gpuanom.device.base import CPU, Device
@@ -13,6 +14,7 @@ DEVICES = ("auto", "cpu", "cuda")
 # Below this much work on one core, the CPU is done before a copy to the GPU and back.
 _WORTH_A_GPU_SECONDS = 2e-4
 
+_opening = threading.Lock()
 logger = logging.getLogger("gpuanom")
 
 
@@ -45,7 +47,8 @@ def open_gpu() -> Gpu:
     try:
         import cupy
 
-        return _gpu(cupy.cuda.runtime.getDevice())
+        with _opening:  # or each of a job's threads would get a Gpu, and device copies, of its own
+            return _gpu(cupy.cuda.runtime.getDevice())
     except ImportError as error:
         raise DeviceError(f"The GPU needs CuPy: install gpuanom's cuda12 or cuda13 extra ({error}).") from error
     except Exception as error:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuanom.device.base import Device
+from gpuanom.device.cache import DeviceCache
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the kernels inside the package; a checkout holds them beside it.
@@ -96,17 +97,18 @@ class Gpu(Device):
     compute_capability = 80
 
     def __init__(self) -> None:
-        self._kernels: dict[tuple[Any, ...], Kernel] = {}
+        self._kernels = DeviceCache()
 
     def kernel(self, file: str, name: str, **defines: Any) -> Kernel:
         """Kernel `name` of kernels/`file`, compiled on first use. A define is an integer or a NumPy dtype."""
-        key = (file, name, *defines.items())
-        if key not in self._kernels:
+
+        def build() -> Kernel:
             macros = {macro: _macro(value) for macro, value in defines.items()}
             source = "".join(f"#define {macro} {value}\n" for macro, value in macros.items()) + _inlined(file)
             launch = self._compile(source, name)
-            self._kernels[key] = Kernel(name, _parameters(source, name, macros), launch, self.xp.ndarray)
-        return self._kernels[key]
+            return Kernel(name, _parameters(source, name, macros), launch, self.xp.ndarray)
+
+        return self._kernels(self, (file, name, *defines.items()), build)
 
     def address(self, array: Any) -> int:
         """Where `array` starts in device memory."""

@@ -88,7 +88,7 @@ class Forest(Detector):
         if not earlier:
             self._scaling = fit_scaling(profiles[0], sample, profiles[1] if self.tail_guard else None)
         pools = np.sort(Population(width).sample(keys(self._seed, _COLUMNS, first, count), pool_size))
-        depth = self.max_depth or math.ceil(math.log2(max(self.max_samples_, 2)))
+        depth = int(self.max_depth or math.ceil(math.log2(max(self.max_samples_, 2))))
         # The sample is small and already here: the host is done with it before a GPU has loaded its kernel.
         grower = CPU if self.device == "auto" else device
         cut_keys = keys(self._seed, _CUTS, first, count)

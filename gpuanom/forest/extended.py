@@ -54,7 +54,7 @@ class ExtendedIsolationForest(Forest):
         self._set_parameters(locals())
 
     def _terms(self, n_columns: int, pool_size: int) -> int:
-        level = n_columns - 1 if self.extension_level is None else self.extension_level
+        level = n_columns - 1 if self.extension_level is None else int(self.extension_level)
         if level >= n_columns:
             raise InputError(f"extension_level={level} must be below the number of columns, n_features={n_columns}.")
         terms = min(level + 1, pool_size)

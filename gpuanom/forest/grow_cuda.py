@@ -7,7 +7,7 @@ import numpy as np
 from numba import cuda
 from numba.extending import register_jitable
 
-from gpuanom.device import Device
+from gpuanom.device import Device, on_gpu
 from gpuanom.forest.grow_tree import Beds, Rules, grow_tree
 
 _WARP, _ALL_LANES = 32, 0xFFFFFFFF
@@ -43,7 +43,7 @@ def grow_on_gpu(rules: Rules, beds: Beds, device: Device) -> None:
     """Fill `beds`. The arrays of both are on the device."""
 
     def for_numba(values: Any) -> Any:
-        return type(values)(*(cuda.as_cuda_array(v, sync=False) if hasattr(v, "shape") else v for v in values))
+        return type(values)(*(cuda.as_cuda_array(v, sync=False) if on_gpu(v) else v for v in values))
 
     device.synchronize()
     with cuda.gpus[device.xp.cuda.runtime.getDevice()], warnings.catch_warnings():
