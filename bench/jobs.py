@@ -124,11 +124,14 @@ def command(work: Workload, scratch: Scratch) -> Run:
     arguments += ["--device", work.device, "--cluster", work.param("cluster", "none")]
     arguments += ["--report" if work.param("report", True) else "--no-report"]
     caches = ("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR") if work.param("cache", None) == "empty" else ()
-    variables = {name: str(output.parent / name) for name in caches}
+
+    def variables() -> dict[str, str]:
+        return {name: tempfile.mkdtemp(dir=scratch.folder) for name in caches}
+
     if work.operation == "memory":
         table_model(lake, work.detector, work.device)  # fills the cache, so that the peak is not a compiler's
     return Run(
-        lambda: _python(arguments, work.param("cores", None), variables)[1],
+        lambda: _python(arguments, work.param("cores", None), variables())[1],
         lambda peak: require_scored(lake, output / "scores"),
         lake.rows,
         clear,

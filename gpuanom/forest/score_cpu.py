@@ -135,7 +135,7 @@ def _sweep(tile: np.ndarray, forest: _Forest, steps: np.ndarray, stack: np.ndarr
     """Add every tree that has a split to `totals`. Row 0 of the stack sums a few trees at a time."""
     columns, weights, cuts = forest.columns, forest.weights, forest.cuts
     cut_of, sums = steps.view(np.float32), stack[0].view(np.uint32)
-    lengths, top, summed, at = lanes.spread(0), 1, 0, 0
+    lengths, ahead, top, summed, at = lanes.spread(0), lanes.spread(0), 1, 0, 0
     lanes.store(stack, 0, lengths)
     while at < len(steps):
         flags = 0
@@ -146,9 +146,17 @@ def _sweep(tile: np.ndarray, forest: _Forest, steps: np.ndarray, stack: np.ndarr
             lengths, top = _step(flags, values, cut_of[here, 1], steps[here, 2], steps[here, 3], lengths, stack, top)
         while not flags & _ENDS_TREE:
             flags, split, values = steps[at, 0], np.uint32(steps[at, 1]), lanes.spread(0)
-            for term in range(weights.shape[1]):
-                column = columns[split, term] if columns.shape[1] else term
-                values = lanes.multiply_add(weights[split, term], lanes.load(tile, column), values)
+            if columns.shape[1]:
+                for term in range(weights.shape[1]):
+                    values = lanes.multiply_add(weights[split, term], lanes.load(tile, columns[split, term]), values)
+            elif at % 2:
+                values = ahead
+            else:  # two splits a pass over the tile, which for wide rows is outside the nearest cache
+                second, ahead = np.uint32(steps[min(at + 1, len(steps) - 1), 1]), lanes.spread(0)
+                for term in range(weights.shape[1]):
+                    column = lanes.load(tile, term)
+                    values = lanes.multiply_add(weights[split, term], column, values)
+                    ahead = lanes.multiply_add(weights[second, term], column, ahead)
             lengths, top = _step(flags, values, cuts[split], steps[at, 2], steps[at, 3], lengths, stack, top)
             at += 1
         lanes.store(stack, 0, lanes.add(lanes.load(stack, 0), lengths))
