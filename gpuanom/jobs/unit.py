@@ -25,8 +25,9 @@ from gpuanom.tables.writing import scores_schema, scores_table, write_scores
 
 T = TypeVar("T")
 
-FEWEST_UNIT_ROWS, _MOST_UNIT_ROWS, _MOST_UNIT_FILES = 1 << 16, 1 << 21, 128
+FEWEST_UNIT_ROWS, _ROWS_AT_ONCE, _MOST_UNIT_FILES = 1 << 16, 1 << 21, 128
 _UNITS_WANTED = 256  # enough to keep a large machine's cores busy to the end
+_MOST_UNITS = 50_000  # a scheduler spends milliseconds on each
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +64,8 @@ class Work:
 
 def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
     """Depends on the dataset alone, so that a job resumes on any machine or cluster."""
-    most = min(_MOST_UNIT_ROWS, MOST_CELLS_AT_ONCE // len(reader.columns))
-    most = max(FEWEST_UNIT_ROWS, min(most, dataset.n_rows // _UNITS_WANTED))
+    at_once = min(_ROWS_AT_ONCE, MOST_CELLS_AT_ONCE // len(reader.columns))
+    most = max(FEWEST_UNIT_ROWS, min(at_once, dataset.n_rows // _UNITS_WANTED), dataset.n_rows // _MOST_UNITS)
     runs: list[list[Piece]] = []
     rows = 0
     for piece in dataset.row_groups:
@@ -77,7 +78,7 @@ def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
             rows = 0
         runs[-1].append(piece)
         rows += piece.n_rows
-    return [Unit(index, tuple(joined(run))) for index, run in enumerate(runs)]
+    return [Unit(index, tuple(joined(run, at_once))) for index, run in enumerate(runs)]
 
 
 def score_unit(work: Work, unit: Unit) -> Tally:

@@ -97,11 +97,12 @@ def open_dataset(inputs: Inputs, storage_options: dict[str, Any] | None = None, 
     return Dataset(listing, list(file_rows), row_groups, columns, condition)
 
 
-def joined(pieces: Sequence[Piece]) -> Iterator[Piece]:
-    """`pieces`, with neighbours in one file made one."""
+def joined(pieces: Sequence[Piece], most_rows: int) -> Iterator[Piece]:
+    """`pieces`, with neighbours in one file made one, up to `most_rows`."""
     run = pieces[0]
     for piece in pieces[1:]:
-        if (piece.file_index, piece.first_row) == (run.file_index, run.first_row + run.n_rows):
+        follows = (piece.file_index, piece.first_row) == (run.file_index, run.first_row + run.n_rows)
+        if follows and run.n_rows + piece.n_rows <= most_rows:
             run = replace(run, groups=range(run.groups.start, piece.groups.stop), n_rows=run.n_rows + piece.n_rows)
         else:
             yield run

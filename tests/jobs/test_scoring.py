@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -213,3 +214,22 @@ def test_pca_does_not_lose_the_columns_that_it_drops(tmp_path, rng):
     model = gpuanom.fit(write(tmp_path, [pa.table(frame)]), detector="knn", pca=2)
     odd = frame[:1].assign(year=-9999)
     assert model.predict(odd).item() == -1 and model.explain(odd).idxmax(axis=1).item() == "year"
+
+
+def test_a_vast_table_makes_few_units_of_small_pieces(tmp_path):
+    small = open_dataset(write(tmp_path, [TABLE]))
+    groups = [
+        replace(
+            small.row_groups[0],
+            file_index=at // 100,
+            groups=range(at % 100, at % 100 + 1),
+            first_row=at % 100 * 10**6,
+            n_rows=10**6,
+        )
+        for at in range(10**5)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unit, "_MOST_UNITS", 5000)
+        units = unit.plan_units(replace(small, row_groups=groups), reading.Reader.of(small, ["fare"]))
+    pieces = [piece.n_rows for own in units for piece in own.pieces]
+    assert len(units) == 5000 and sum(pieces) == 10**11 and max(pieces) == 2 * 10**6
