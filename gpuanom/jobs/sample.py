@@ -62,7 +62,8 @@ def _tasks(items: Sequence, pieces: Sequence[Piece]) -> list[list]:
     rows = _TASK_ROWS
     for item, piece in zip(items, pieces, strict=True):
         if rows >= _TASK_ROWS or len(tasks[-1]) >= _TASK_PIECES:
-            tasks, rows = [*tasks, []], 0
+            tasks.append([])
+            rows = 0
         tasks[-1].append(item)
         rows += piece.n_rows
     return tasks
