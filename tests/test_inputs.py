@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from gpuanom import IsolationForest
 from gpuanom.batches import map_batches
 from gpuanom.device import CPU, choice, gpu_count
+from gpuanom.device.threads import thread_limit
 from gpuanom.errors import DeviceError
 from gpuanom.inputs import MatrixRows
 from gpuanom.inputs.arrow import fill_matrix
@@ -191,7 +192,8 @@ def test_a_batch_is_freed_without_the_garbage_collector():
     reference = weakref.ref(batch)
     gc.disable()
     try:
-        map_batches(lambda part: part[:, 0], MatrixRows(batch), CPU, len(X))
+        with thread_limit(1):  # a pool thread lets go of its task a moment after the call returns
+            map_batches(lambda part: part[:, 0], MatrixRows(batch), CPU, len(X))
         del batch
         assert reference() is None
     finally:
