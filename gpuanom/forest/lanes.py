@@ -11,7 +11,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-LANES = 128
+from gpuanom.device.vectors import HAS_AVX512, broadcast
+
+LANES = 128 if HAS_AVX512 else 32  # three such values must fit in the registers
 
 _WORDS, _FLOATS = ir.VectorType(ir.IntType(32), LANES), ir.VectorType(ir.FloatType(), LANES)
 
@@ -31,11 +33,6 @@ class _LanesModel(models.PrimitiveModel):
 
 def _emitting(emit: Callable[..., Any]) -> Callable[..., Any]:
     return lambda context, builder, signature, arguments: emit(builder, *arguments)
-
-
-def _spread(builder: Any, scalar: Any) -> Any:
-    single = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(single, single, _WORDS(None))
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -60,7 +57,7 @@ def store(context: Any, array: Any, row: Any, value: Any) -> Any:
 @intrinsic
 def spread(context: Any, word: Any) -> Any:
     """`word` in every lane."""
-    return _lanes(types.int32), _emitting(_spread)
+    return _lanes(types.int32), _emitting(lambda builder, word: broadcast(builder, word, LANES))
 
 
 @intrinsic
@@ -77,7 +74,7 @@ def multiply_add(context: Any, weight: Any, values: Any, total: Any) -> Any:
         kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
         fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{LANES}f32")
         floats = [builder.bitcast(words, _FLOATS) for words in (values, total)]
-        return builder.bitcast(builder.call(fma, [_spread(builder, weight), *floats]), _WORDS)
+        return builder.bitcast(builder.call(fma, [broadcast(builder, weight, LANES), *floats]), _WORDS)
 
     return _lanes(types.float32, _lanes, _lanes), _emitting(emit)
 
@@ -87,7 +84,7 @@ def branch(context: Any, values: Any, cut: Any, left: Any, right: Any) -> Any:
     """`right` where `values`, as floats, are above `cut`; `left` elsewhere."""
 
     def emit(builder: Any, values: Any, cut: Any, left: Any, right: Any) -> Any:
-        above = builder.fcmp_ordered(">", builder.bitcast(values, _FLOATS), _spread(builder, cut))
+        above = builder.fcmp_ordered(">", builder.bitcast(values, _FLOATS), broadcast(builder, cut, LANES))
         return builder.select(above, right, left)
 
     return _lanes(_lanes, types.float32, _lanes, _lanes), _emitting(emit)

@@ -14,7 +14,7 @@ from gpuanom.forest.trees import MAX_DEPTH, TREES_A_WORD, Paths, Trees, first_sp
 
 # A sweep tests every split for all rows of a tile; a walk visits one split a level, a row at a time.
 # The sweep is the quicker until a tree has this many splits for each level.
-_SWEEP_SPLITS_A_LEVEL = 70
+_SWEEP_SPLITS_A_LEVEL = 6 + LANES // 2
 _FEWEST_ROWS_TO_SWEEP = 6
 # A run of trees goes over many tiles before the next begins, so the processor learns its branches and caches it.
 _SPLITS_A_RUN, _MOST_TILES, _TILES_BYTES = 1000, 64, 1 << 19

@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
+from gpuanom.device.vectors import broadcast
 from gpuanom.neighbors.tree import LEAF
 
 # Callers do not pass the typing context, which Numba's own annotations would demand.
@@ -16,12 +17,6 @@ def _vector_at(context: Any, builder: Any, array_type: Any, array: Any, offset: 
     data = context.make_array(array_type)(context, builder, array).data
     vector = ir.VectorType(context.get_data_type(array_type.dtype), LEAF)
     return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
-
-
-def _broadcast(builder: Any, value: Any) -> Any:
-    vector = ir.VectorType(value.type, LEAF)
-    one = builder.insert_element(vector(ir.Undefined), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), LEAF)(None))
 
 
 def _bits(builder: Any, comparison: Any) -> Any:
@@ -44,7 +39,9 @@ def leaf_distances(typing: Any, leaves: Any, leaf: Any, query: Any, manhattan: A
                 with branch, cgutils.for_range(builder, row.nitems) as loop:
                     offset = builder.mul(builder.add(first, loop.index), index(LEAF))
                     values = builder.load(_vector_at(context, builder, leaves, leaves_value, offset), align=4)
-                    gap = builder.fsub(values, _broadcast(builder, builder.load(builder.gep(row.data, [loop.index]))))
+                    gap = builder.fsub(
+                        values, broadcast(builder, builder.load(builder.gep(row.data, [loop.index])), LEAF)
+                    )
                     if absolute:
                         term = builder.select(builder.fcmp_ordered("<", gap, vector(None)), builder.fneg(gap), gap)
                     else:
@@ -52,7 +49,7 @@ def leaf_distances(typing: Any, leaves: Any, leaf: Any, query: Any, manhattan: A
                     builder.store(builder.fadd(builder.load(sums), term), sums)
         total = builder.load(sums)
         builder.store(total, _vector_at(context, builder, out, out_value, index(0)), align=4)
-        return _bits(builder, builder.fcmp_ordered("<=", total, _broadcast(builder, bound_value)))
+        return _bits(builder, builder.fcmp_ordered("<=", total, broadcast(builder, bound_value, LEAF)))
 
     return types.int64(leaves, types.intp, query, types.boolean, leaves.dtype, out), generate
 
@@ -64,7 +61,9 @@ def at_least(typing: Any, values: Any, offset: Any, biases: Any, bias_offset: An
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         value = builder.load(_vector_at(context, builder, values, *arguments[:2]), align=4)
         bias = builder.load(_vector_at(context, builder, biases, *arguments[2:4]), align=4)
-        return _bits(builder, builder.fcmp_ordered(">=", builder.fadd(value, bias), _broadcast(builder, arguments[4])))
+        return _bits(
+            builder, builder.fcmp_ordered(">=", builder.fadd(value, bias), broadcast(builder, arguments[4], LEAF))
+        )
 
     return types.int64(values, types.intp, biases, types.intp, values.dtype), generate
 
