@@ -117,6 +117,10 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
         """Write the fitted detector to a file or URL that `gpuanom.load` reads."""
         model_file.write(self._to_state(), path, storage_options)
 
+    def _set_parameters(self, arguments: dict[str, Any]) -> None:
+        """Store a constructor's arguments as they are, as scikit-learn requires."""
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
+
     def _fit_weighted(self, X: Any, sample_weight: Any) -> Self:
         self._validate_params()
         rows = as_rows(X)

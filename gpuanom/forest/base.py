@@ -54,10 +54,6 @@ class Forest(Detector):
         """Grow the trees on samples of `X`. A weight counts as that many repeats of its row. `y` is ignored."""
         return self._fit_weighted(X, sample_weight)
 
-    def _set_parameters(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's arguments as they are, as scikit-learn requires."""
-        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
-
     def _terms(self, n_columns: int, pool_size: int) -> int:
         """How many columns a cut weighs; 0 for axis-parallel cuts."""
         return 0

@@ -12,7 +12,7 @@ from gpuanom import model_file
 from gpuanom.jobs.model import TableModel
 from gpuanom.model_file import State
 from gpuanom.tables.profile import BINS, histograms
-from gpuanom.tables.reading import Batch
+from gpuanom.tables.reading import Batch, positions_of
 
 SCORE_BINS = 80
 # The columns of `Tally.files`.
@@ -62,8 +62,7 @@ class Tally:
             best = best[scores[best] >= least]
             best = best[np.argsort(-scores[best], kind="stable")[:top]]
         owners = np.searchsorted(ends, best, "right")
-        positions = batches[0].positions if len(batches) == 1 else np.concatenate([b.positions for b in batches])
-        places = np.column_stack([files[owners, FILE], positions[best]])
+        places = np.column_stack([files[owners, FILE], positions_of(batches)[best]])
         normal, flagged = (histograms(X, rows, model.profile.low, model.profile.high) for rows in (normal, flagged))
         return cls(files, score_counts, normal, flagged, scores[best], places, X[best].astype(np.float64))
 

@@ -47,6 +47,9 @@ class NeighborDistance(NeighborDetector):
         "metric": [METRIC],
     }
 
+    n_neighbors: int
+    method: str
+
     def __init__(
         self,
         n_neighbors: int = 20,
@@ -59,14 +62,7 @@ class NeighborDistance(NeighborDetector):
         device: str = "auto",
         n_jobs: int | None = None,
     ) -> None:
-        self.n_neighbors = n_neighbors
-        self.method = method
-        self.metric = metric
-        self.algorithm = algorithm
-        self.contamination = contamination
-        self.novelty = novelty
-        self.device = device
-        self.n_jobs = n_jobs
+        self._set_parameters(locals())
 
     def _neighbors_asked(self) -> int:
         return int(self.n_neighbors)

@@ -61,6 +61,9 @@ class GLOSH(NeighborDetector):
         "metric": [METRIC],
     }
 
+    min_cluster_size: int
+    min_samples: int | None
+
     def __init__(
         self,
         min_cluster_size: int = 5,
@@ -73,14 +76,7 @@ class GLOSH(NeighborDetector):
         device: str = "auto",
         n_jobs: int | None = None,
     ) -> None:
-        self.min_cluster_size = min_cluster_size
-        self.min_samples = min_samples
-        self.metric = metric
-        self.algorithm = algorithm
-        self.contamination = contamination
-        self.novelty = novelty
-        self.device = device
-        self.n_jobs = n_jobs
+        self._set_parameters(locals())
 
     @property
     def outlier_scores_(self) -> np.ndarray:

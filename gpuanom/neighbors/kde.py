@@ -71,6 +71,11 @@ class KernelDensity(NeighborDetector):
         "n_neighbors": [None, NEIGHBOR_COUNT],
     }
 
+    bandwidth: float | str
+    kernel: str
+    rtol: float
+    n_neighbors: int | None
+
     def __init__(
         self,
         *,
@@ -84,15 +89,7 @@ class KernelDensity(NeighborDetector):
         device: str = "auto",
         n_jobs: int | None = None,
     ) -> None:
-        self.bandwidth = bandwidth
-        self.kernel = kernel
-        self.rtol = rtol
-        self.n_neighbors = n_neighbors
-        self.algorithm = algorithm
-        self.contamination = contamination
-        self.novelty = novelty
-        self.device = device
-        self.n_jobs = n_jobs
+        self._set_parameters(locals())
 
     def fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
         """Fit on the rows of `X`. Weights that are all whole numbers count repeats of their rows. `y` is ignored."""

@@ -51,6 +51,8 @@ class LocalOutlierFactor(NeighborDetector):
         "metric": [METRIC],
     }
 
+    n_neighbors: int
+
     def __init__(
         self,
         n_neighbors: int = 20,
@@ -62,13 +64,7 @@ class LocalOutlierFactor(NeighborDetector):
         device: str = "auto",
         n_jobs: int | None = None,
     ) -> None:
-        self.n_neighbors = n_neighbors
-        self.metric = metric
-        self.algorithm = algorithm
-        self.contamination = contamination
-        self.novelty = novelty
-        self.device = device
-        self.n_jobs = n_jobs
+        self._set_parameters(locals())
 
     @property
     def negative_outlier_factor_(self) -> np.ndarray:

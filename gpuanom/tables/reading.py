@@ -133,6 +133,11 @@ def _carried(values: pa.Array, column: Column, piece: Piece) -> pa.Array:
         ) from error
 
 
+def positions_of(batches: Sequence[Batch]) -> np.ndarray:
+    """Each row's position in its file; no copy for a single batch."""
+    return np.concatenate([batch.positions for batch in batches]) if len(batches) > 1 else batches[0].positions
+
+
 def gathered(batches: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
     """Runs of batches with at least half of `rows`, so that small files do not each pay for a launch."""
     run, count = [], 0

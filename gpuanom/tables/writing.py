@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuanom.device import pooled
-from gpuanom.tables.reading import Batch
+from gpuanom.tables.reading import Batch, positions_of
 from gpuanom.tables.schema import Column
 
 _SCORE_FIELDS = [
@@ -44,13 +44,14 @@ def scores_table(
 ) -> pa.Table:
     """The output rows for `batches`. NaN in `scores` becomes null."""
     names: dict[str, int] = {}
-    files = [pooled(batch.positions.shape, "i4") for batch in batches]
-    for own, batch in zip(files, batches, strict=True):
-        own.fill(names.setdefault(batch.piece.file.name, len(names)))
+    files, start = pooled(scores.shape, "i4"), 0
+    for batch in batches:
+        files[start : start + len(batch.positions)] = names.setdefault(batch.piece.file.name, len(names))
+        start += len(batch.positions)
     unscored = np.isnan(scores)
     columns = [
-        pa.DictionaryArray.from_arrays(_joined(files), pa.array(list(names), pa.string()), safe=False),
-        _joined([batch.positions for batch in batches]),
+        pa.DictionaryArray.from_arrays(files, pa.array(list(names), pa.string()), safe=False),
+        positions_of(batches),
         pa.Array.from_buffers(
             pa.float64(), len(scores), [_bits(~unscored) if unscored.any() else None, pa.py_buffer(scores)]
         ),
@@ -59,10 +60,6 @@ def scores_table(
         *map(pa.chunked_array, zip(*(batch.carried for batch in batches), strict=True)),
     ]
     return pa.Table.from_arrays(columns, schema=schema)
-
-
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
 
 def _bits(flags: np.ndarray) -> pa.Buffer:
