@@ -19,8 +19,8 @@ from bench.case import Case
 from bench.cases import all_cases
 from bench.runner import Runner, describe_run
 from gpuanom.cli.options import names
-from gpuanom.storage import Location
-from gpuanom.timing import hardware
+from gpuanom.core.storage import Location
+from gpuanom.evaluation.timing import hardware
 
 PRESETS = ("quick", "targets", "full")
 

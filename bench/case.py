@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from gpuanom.timing import Run
+from gpuanom.evaluation.timing import Run
 
 FORESTS = ("iforest", "eif")
 DEFAULT_TARGET = 2.0

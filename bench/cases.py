@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from bench import clusters, estimators, jobs
 from bench.case import FORESTS, Case, Rival, Workload
 from bench.peers import forests, neighbors, pipelines
-from gpuanom.catalog import DETECTORS
+from gpuanom.model.catalog import DETECTORS
 
 K, M = 1000, 1_000_000
 TARGET, QUICK = ("targets",), ("targets", "quick")

@@ -13,8 +13,8 @@ from bench import estimators, jobs
 from bench.case import Rival, Scratch, Workload
 from bench.data import in_container, rows_of, training_rows
 from bench.peers.forests import sklearn_forest
-from gpuanom.device.threads import core_count
-from gpuanom.timing import Run, require_planted_found
+from gpuanom.core.threads import core_count
+from gpuanom.evaluation.timing import Run, require_planted_found
 
 _BLOCK_ROWS, _FORGETTING_SECONDS = 1_000_000, 10
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bench.case import FORESTS, Workload
-from gpuanom.timing import clustered_rows
+from gpuanom.evaluation.timing import clustered_rows
 
 _FEWEST_TRAINING_ROWS, _NULL_SHARE = 10_000, 0.05
 

@@ -12,9 +12,9 @@ import gpuanom
 from bench.case import FORESTS, Scratch, Workload
 from bench.data import in_container, rows_of, spread_picks, training_rows
 from bench.oracles import BANDWIDTH, MIN_CLUSTER_SIZE, require_exact
-from gpuanom.catalog import detector_class
 from gpuanom.device import to_host
-from gpuanom.timing import Run, finite_scores, require, require_planted_found
+from gpuanom.evaluation.timing import Run, finite_scores, require, require_planted_found
+from gpuanom.model.catalog import detector_class
 
 _SETTINGS = {"kde": {"bandwidth": BANDWIDTH}, "glosh": {"min_cluster_size": MIN_CLUSTER_SIZE}}
 _SMALL_ROWS = 2000

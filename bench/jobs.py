@@ -20,15 +20,15 @@ import pyarrow.parquet as pq
 import gpuanom
 from bench.case import Scratch, Workload
 from bench.lakes import lake_of, require_scored, table_model
-from gpuanom.timing import Run, growth, require, require_planted_found
+from gpuanom.evaluation.timing import Run, growth, require, require_planted_found
 
 _LONG_JOB_ROWS = 500_000_000
 
 _PLAN = """
 import json, sys, time
 from gpuanom.jobs.unit import plan_units
-from gpuanom.tables.dataset import open_dataset
-from gpuanom.tables.reading import Reader
+from gpuanom.sources.dataset import open_dataset
+from gpuanom.sources.reading import Reader
 start = time.perf_counter()
 dataset = open_dataset(sys.argv[1])
 units = plan_units(dataset, Reader.of(dataset, list(dataset.columns)))

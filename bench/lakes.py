@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import gpuanom
 from bench.case import Scratch, Workload
 from bench.data import arrow_table, column_names, generate
-from gpuanom.device.threads import core_count, parallel_map
-from gpuanom.timing import PLANTED_EVERY, finite_scores, require, require_planted_found
+from gpuanom.core.threads import core_count, parallel_map
+from gpuanom.evaluation.timing import PLANTED_EVERY, finite_scores, require, require_planted_found
 
 # The rows of a file, or of a row group where there is one file.
 _PIECE_ROWS = {

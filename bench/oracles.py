@@ -10,7 +10,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from bench.case import Workload
 from bench.data import rows_of, spread_picks, training_rows
-from gpuanom.timing import finite_scores, require
+from gpuanom.evaluation.timing import finite_scores, require
 
 NEIGHBORS, BANDWIDTH, MIN_CLUSTER_SIZE = 20, 0.5, 20
 # A row's factor takes about k squared searches.

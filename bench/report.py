@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.case import short_count
 from bench.runner import Record
-from gpuanom.timing import describe
+from gpuanom.evaluation.timing import describe
 
 _UNITS = {"peak_host_bytes": "B", "rows_per_second": " rows/s"}
 

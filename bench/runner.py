@@ -15,7 +15,7 @@ from typing import Any
 
 import gpuanom
 from bench.case import Builder, Case, Rival, Scratch, Workload
-from gpuanom.timing import WrongResult, hardware, measure
+from gpuanom.evaluation.timing import WrongResult, hardware, measure
 
 Record = dict[str, Any]
 

@@ -6,7 +6,7 @@ import dask.dataframe as dd
 from distributed import Client, LocalCluster
 
 import gpuanom
-from gpuanom.tables.synthetic import write_readings
+from gpuanom.cli.demo_data import write_readings
 
 if __name__ == "__main__":  # worker processes import this file
     write_readings(Path("readings"), 200_000)

@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from gpuanom import ExtendedIsolationForest, IsolationForest
-from gpuanom.report.metrics import CURVE_RECALLS, measure
+from gpuanom.evaluation.metrics import CURVE_RECALLS, measure
 
 rng = np.random.default_rng(0)
 one_blob = rng.normal(size=(2000, 2))

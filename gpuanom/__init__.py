@@ -7,12 +7,12 @@ from gpuanom.errors import GpuanomError
 from gpuanom.version import __version__
 
 if TYPE_CHECKING:
-    from gpuanom.catalog import load
+    from gpuanom.evaluation.evaluate import evaluate
     from gpuanom.forest import ExtendedIsolationForest, IsolationForest
-    from gpuanom.jobs.evaluate import evaluate
     from gpuanom.jobs.fit import fit
-    from gpuanom.jobs.model import TableModel
     from gpuanom.jobs.score import score
+    from gpuanom.model.catalog import load
+    from gpuanom.model.table_model import TableModel
     from gpuanom.neighbors import GLOSH, KernelDensity, LocalOutlierFactor, NeighborDistance
 
 # Imported on first use, so that `gpuanom --help` and a forest do not wait for everything else.
@@ -23,10 +23,10 @@ _HOMES = {
     "KernelDensity": "neighbors",
     "LocalOutlierFactor": "neighbors",
     "NeighborDistance": "neighbors",
-    "TableModel": "jobs.model",
-    "evaluate": "jobs.evaluate",
+    "TableModel": "model.table_model",
+    "evaluate": "evaluation.evaluate",
     "fit": "jobs.fit",
-    "load": "catalog",
+    "load": "model.catalog",
     "score": "jobs.score",
 }
 

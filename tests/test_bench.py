@@ -15,7 +15,7 @@ from bench.case import Case, Rival, Scratch
 from bench.cases import all_cases, work
 from bench.runner import Runner
 from gpuanom.cli import app as gpuanom_app
-from gpuanom.timing import Run, WrongResult, measure, require_planted_found
+from gpuanom.evaluation.timing import Run, WrongResult, measure, require_planted_found
 
 TINY = ["--scale", "0", "--repeats", "2", "--device", "cpu"]
 

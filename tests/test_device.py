@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 
-from gpuanom.device.threads import parallel_map, pipelined, prefetched, thread_count, thread_limit
+from gpuanom.core.threads import parallel_map, pipelined, prefetched, thread_count, thread_limit
 
 
 def test_the_launcher_holds_arguments_to_the_signature(emulated):

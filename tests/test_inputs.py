@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuanom import IsolationForest
-from gpuanom.batches import map_batches
+from gpuanom.core.threads import thread_limit
+from gpuanom.detector.batches import map_batches
 from gpuanom.device import CPU, choice, gpu_count
-from gpuanom.device.threads import thread_limit
 from gpuanom.errors import DeviceError
 from gpuanom.inputs import MatrixRows
 from gpuanom.inputs.arrow import fill_matrix

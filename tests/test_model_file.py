@@ -7,15 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuanom
-from gpuanom import ExtendedIsolationForest, IsolationForest, model_file
-from gpuanom.catalog import from_bytes
+from gpuanom import ExtendedIsolationForest, IsolationForest
+from gpuanom.core import model_file
 from gpuanom.errors import ModelFileError
+from gpuanom.model.catalog import from_bytes
 
 X = pd.DataFrame(np.random.default_rng(0).standard_normal((300, 4)), columns=["a", "b", "ç", "d"])
 
 
 def saved(forest):
-    return model_file.encode(forest._to_state())
+    return model_file.encode(forest.to_state())
 
 
 @pytest.fixture(scope="module", params=["axis", "dense", "sparse"])
@@ -78,7 +79,7 @@ def test_any_damage_is_refused(forest, data):
     ],
 )
 def test_wrong_arrays_under_a_right_checksum_are_refused(forest, name, change):
-    state = forest._to_state()
+    state = forest.to_state()
     state.arrays[name] = change(state.arrays[name])
     with pytest.raises(ModelFileError, match="damaged: bad"):
         from_bytes(model_file.encode(state), "cpu", "m")

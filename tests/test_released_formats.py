@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import gpuanom
-from gpuanom.catalog import DETECTORS
+from gpuanom.model.catalog import DETECTORS
 from tests.test_cli import said
 
 each_version = pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from sklearn.ensemble import IsolationForest
 
 from bench.case import Rival, Scratch, Workload
 from bench.data import in_container, rows_of, training_rows
-from gpuanom.device.threads import core_count
-from gpuanom.timing import Run, finite_scores, measure, require, require_planted_found
+from gpuanom.core.threads import core_count
+from gpuanom.evaluation.timing import Run, finite_scores, measure, require, require_planted_found
 
 Scorer = Callable[[Any], Any]  # rows to anomaly scores
 

@@ -12,8 +12,8 @@ from sklearn import neighbors
 from bench.case import Rival, Scratch, Workload
 from bench.data import in_container, rows_of, training_rows
 from bench.oracles import BANDWIDTH, MIN_CLUSTER_SIZE, log_kernel_mass, neighbors_of, require_exact
-from gpuanom.device.threads import core_count
-from gpuanom.timing import Run
+from gpuanom.core.threads import core_count
+from gpuanom.evaluation.timing import Run
 
 _WARM_UP_ROWS = 1000
 _NARROW_COLUMNS = 8

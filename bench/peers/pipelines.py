@@ -14,8 +14,8 @@ from bench.case import Rival, Scratch, Workload
 from bench.jobs import output_folder
 from bench.lakes import Lake, lake_of, require_scored, table_model
 from bench.peers.forests import Scorer, sklearn_forest, threaded, tuned_nvforest
-from gpuanom.device.threads import core_count
-from gpuanom.timing import Run, require
+from gpuanom.core.threads import core_count
+from gpuanom.evaluation.timing import Run, require
 
 Share = tuple[Path, int | None, int]  # a file, one of its row groups or all, and the first row
 

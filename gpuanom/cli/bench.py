@@ -11,7 +11,7 @@ from typer import Option
 import gpuanom
 
 if TYPE_CHECKING:
-    from gpuanom.timing import Run
+    from gpuanom.evaluation.timing import Run
 
 _REPEATS, _SECONDS_EACH = 5, 2.0
 _FOREST_COLUMNS, _NEIGHBOR_COLUMNS, _FEWEST_ROWS = 16, 8, 2000
@@ -27,7 +27,7 @@ def bench(
     """Measure this machine's throughput, in about a minute. Every answer is checked first."""
     from gpuanom.cli.summary import say
     from gpuanom.device import choose_device
-    from gpuanom.timing import describe, hardware, measure
+    from gpuanom.evaluation.timing import describe, hardware, measure
 
     best, machine = choose_device(device).name, hardware()
     say(describe(machine))
@@ -48,11 +48,11 @@ def bench(
 
 def _in_memory(name: str, rows: int, device: str) -> tuple[str, int, "Run"]:
     """NumPy in and out."""
-    from gpuanom.catalog import detector_class
-    from gpuanom.timing import Run, clustered_rows, require_planted_found
+    from gpuanom.evaluation.timing import Run, clustered_rows, require_planted_found
+    from gpuanom.model.catalog import detector_class
 
     detector, check = detector_class(name)(device=device), partial(require_planted_found, count=rows)
-    if detector._compares_distances:
+    if detector.compares_distances:
         X = clustered_rows(rows, _NEIGHBOR_COLUMNS)
         return f"{name}: fit and scores", X.shape[1], Run(lambda: detector.fit(X).training_scores_, check, rows)
     X = clustered_rows(rows, _FOREST_COLUMNS)
@@ -64,8 +64,8 @@ def _job(rows: int, device: str, folder: Path) -> tuple[str, int, "Run"]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from gpuanom.evaluation.timing import Run, clustered_rows, require_planted_found
     from gpuanom.jobs.score import ScoreResult
-    from gpuanom.timing import Run, clustered_rows, require_planted_found
 
     X, lake, output = clustered_rows(min(rows, _FILE_ROWS), _FOREST_COLUMNS), folder / "in", folder / "out"
     lake.mkdir()

@@ -18,10 +18,10 @@ def demo(
     """Score a generated dataset with planted anomalies, and count how many are found."""
     import pyarrow.dataset as ds
 
+    from gpuanom.cli.demo_data import write_readings
     from gpuanom.cli.summary import say, show_job
+    from gpuanom.core.storage import Location
     from gpuanom.jobs.manifest import read_manifest
-    from gpuanom.storage import Location
-    from gpuanom.tables.synthetic import write_readings
 
     earlier = read_manifest(Location.of(output))
     is_ours = earlier is None or "gpuanom-demo-" in earlier["sources"][0]  # never replace a real job

@@ -37,11 +37,11 @@ def evaluate(
     """Compare detectors on a table whose anomalies are labelled."""
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
     from gpuanom.cli.summary import say
-    from gpuanom.report.spreadsheet import write_csv
-    from gpuanom.storage import Location
+    from gpuanom.core.storage import Location
+    from gpuanom.findings.spreadsheet import write_csv
 
     if plot:
-        from gpuanom.report.plot import picture_format
+        from gpuanom.evaluation.plot import picture_format
 
         picture_format(plot)
     if csv and not csv.lower().endswith(".csv"):  # so that a slip cannot replace an input

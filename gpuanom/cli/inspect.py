@@ -22,11 +22,11 @@ def inspect(
     """Describe a dataset and what a job would do with each column, a model file, or a job's output."""
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
     from gpuanom.cli.summary import say, show_job, show_model
+    from gpuanom.core.model_file import is_safetensors
+    from gpuanom.core.storage import Location
     from gpuanom.jobs.manifest import read_manifest
     from gpuanom.jobs.output import MODEL, SUCCESS, WORK
     from gpuanom.jobs.score import ScoreResult
-    from gpuanom.model_file import is_safetensors
-    from gpuanom.storage import Location
 
     first = Location.of(inputs[0], storage)
     manifest = read_manifest(first)
@@ -50,8 +50,8 @@ def _show_dataset(inputs: list[str], storage: dict[str, Any], where: str | None,
     from gpuanom.cli.summary import plural, say
     from gpuanom.jobs.fit import FitOptions
     from gpuanom.jobs.progress import printable
-    from gpuanom.tables.dataset import open_dataset
-    from gpuanom.tables.roles import FEATURE
+    from gpuanom.jobs.roles import FEATURE
+    from gpuanom.sources.dataset import open_dataset
 
     dataset = open_dataset(inputs, storage, where)
     files = dataset.listing.files

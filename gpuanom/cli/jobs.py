@@ -57,8 +57,8 @@ def fit(
     """Fit a model on a sample of the rows, for gpuanom score --model."""
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
     from gpuanom.cli.summary import say, show_model
+    from gpuanom.core.model_file import writable
     from gpuanom.jobs.progress import ProgressBar
-    from gpuanom.model_file import writable
 
     writable(output, storage)
     with ProgressBar() as bar:

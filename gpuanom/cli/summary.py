@@ -5,11 +5,11 @@ from typing import Any
 
 from rich.console import Console
 
-from gpuanom.jobs.model import TableModel
+from gpuanom.core.text import plural
 from gpuanom.jobs.output import REPORT
 from gpuanom.jobs.progress import printable, roles_table
 from gpuanom.jobs.score import ScoreResult
-from gpuanom.report.text import plural
+from gpuanom.model.table_model import TableModel
 
 _TOP_ROWS_SHOWN = 5
 

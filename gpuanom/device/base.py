@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from gpuanom.typing import Array
+from gpuanom.core.typing import Array
 
 
 class Device:

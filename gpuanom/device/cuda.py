@@ -10,8 +10,8 @@ import cupyx
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpuanom.core.typing import Array
 from gpuanom.device.kernels import Gpu, Launch
-from gpuanom.typing import Array
 
 
 class CudaGpu(Gpu):

@@ -9,19 +9,19 @@ import numpy as np
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
 
-from gpuanom.detector import Detector
+from gpuanom.core.fences import FENCE_SAMPLE_ROWS
+from gpuanom.core.model_file import State
+from gpuanom.core.sampling import Population, keys
+from gpuanom.core.typing import Array
+from gpuanom.detector.base import Detector
 from gpuanom.device import CPU, Device, Gpu
 from gpuanom.errors import InputError
-from gpuanom.fences import FENCE_SAMPLE_ROWS
 from gpuanom.forest.grow import grow
 from gpuanom.forest.scaling import CENTER_SAMPLE_ROWS, fit_scaling, scale_rows
 from gpuanom.forest.score_cpu import CpuScorer
 from gpuanom.forest.score_cuda import GpuScorer
 from gpuanom.forest.trees import MAX_DEPTH, Trees, concatenate, paths_of, restore_trees
 from gpuanom.inputs import Rows
-from gpuanom.model_file import State
-from gpuanom.sampling import Population, keys
-from gpuanom.typing import Array
 
 # A seed's independent sequences.
 _ROWS, _COLUMNS, _CUTS, _CENTERS, _FENCES = range(5)
@@ -139,7 +139,7 @@ class Forest(Detector):
     def _auto_threshold(self) -> float:
         return 0.5
 
-    def _core_seconds(self, n_rows: int, n_columns: int) -> float:
+    def core_seconds(self, n_rows: int, n_columns: int) -> float:
         return n_rows * 1e-9 * (n_columns + self.n_estimators * (1 + self._terms(n_columns, n_columns)))
 
     def _state(self) -> State:

@@ -10,8 +10,8 @@ from numba import njit
 from numba.extending import register_jitable
 from scipy.special import ndtri
 
+from gpuanom.core.threads import parallel_ranges, thread_count
 from gpuanom.device import CPU, Device, to_host
-from gpuanom.device.threads import parallel_ranges, thread_count
 from gpuanom.forest.grow_tree import Beds, Rules, grow_tree
 from gpuanom.forest.trees import Trees, concatenate
 

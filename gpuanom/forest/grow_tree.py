@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
+from gpuanom.core.sampling import below, draw, fraction
 from gpuanom.forest.scaling import SMALLEST
-from gpuanom.sampling import below, draw, fraction
 
 _GUESSES = 4
 # Times any scaled value, these stay normal floats; and a column of the widest range still gets its weight.

@@ -66,4 +66,4 @@ class IsolationForest(Forest):
 
         Its scores are within 1e-6 of that forest's. It refuses rows with NaN.
         """
-        return cls._from_state(imported_state(model), device)
+        return cls.from_state(imported_state(model), device)

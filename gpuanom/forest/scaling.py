@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from gpuanom import fences
+from gpuanom.core import fences
 
 # A scaled value is 0 or lies between these, so no dot product overflows and none depends on denormals.
 SMALLEST, LARGEST = 2.0**-50, 2.0**50

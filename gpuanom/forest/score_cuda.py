@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuanom.core.typing import Array
 from gpuanom.device import Gpu
 from gpuanom.forest.grow import tag_mask
 from gpuanom.forest.scaling import GUARD_CAP
 from gpuanom.forest.trees import Paths, Trees, first_splits, split_records, step_savings
-from gpuanom.typing import Array
 
 _DEEPEST_COMPLETE = 12
 _WIDEST_IN_REGISTERS = 128

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from gpuanom.core.model_file import State
 from gpuanom.errors import InputError
 from gpuanom.forest.scaling import SCALE, SMALLEST, scaling_table
 from gpuanom.forest.trees import Trees, concatenate
-from gpuanom.model_file import State
 
 _SHARED_PARAMETERS = "n_estimators", "max_samples", "contamination", "max_features", "bootstrap"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from gpuanom.model_file import State
+from gpuanom.core.model_file import State
 
 MAX_DEPTH = 255
 # Path lengths are whole multiples of 1 / UNIT, so their sum is the same in any order and on any device.

@@ -25,7 +25,7 @@ def as_rows(X: Any) -> Rows:
     if type(X) is np.ndarray and X.dtype.kind in "fiub" and X.ndim == 2 and X.shape[1]:
         return MatrixRows(X)
     if is_dask(X):
-        from gpuanom.cluster.collections import DaskRows
+        from gpuanom.inputs.dask.collections import DaskRows
 
         return DaskRows(X)
     if type(X).__module__.partition(".")[0] == "torch":

@@ -7,11 +7,11 @@ import narwhals as nw
 import numpy as np
 import pyarrow as pa
 
+from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import fill_matrix, is_moment, is_number, matrix_dtype
 from gpuanom.inputs.rows import MatrixRows, Rows
-from gpuanom.typing import Array
 
 
 def as_frame(X: Any) -> nw.DataFrame | None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuanom.core.typing import Array
 from gpuanom.device import Device, Gpu, on_gpu, to_host
-from gpuanom.typing import Array
 
 RangeFunction = Callable[[Any, int, int, Device], tuple[Array, ...]]
 
@@ -41,7 +41,7 @@ class Rows(ABC):
         """A result with one entry a row, as the kind of container that came in."""
         return result
 
-    def at_home(self) -> AbstractContextManager[Any]:
+    def on_own_device(self) -> AbstractContextManager[Any]:
         """Makes the GPU that holds these rows, if one does, the current one."""
         return nullcontext()
 
@@ -72,7 +72,7 @@ class MatrixRows(Rows):
             return self._matrix.take(positions, axis=0).astype(self.dtype, copy=False)
         return to_host(self._matrix[positions]).astype(self.dtype, order="C", copy=False)
 
-    def at_home(self) -> AbstractContextManager[Any]:
+    def on_own_device(self) -> AbstractContextManager[Any]:
         return type(self._matrix.device)(self._matrix.device.id) if self.on_gpu else nullcontext()
 
     def wrap(self, result: Array, name: str) -> Any:

@@ -7,29 +7,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpuanom.catalog import detector_class
-from gpuanom.detector import Detector
+from gpuanom.core.names import as_names
+from gpuanom.core.quantiles import weighted_quantile
+from gpuanom.detector.base import Detector
 from gpuanom.device import CPU
 from gpuanom.errors import InputError
 from gpuanom.inputs import MatrixRows
-from gpuanom.jobs.executor import Executor, open_executor
-from gpuanom.jobs.model import TableModel
+from gpuanom.jobs.executors.threads import Executor, open_executor
+from gpuanom.jobs.roles import decide_roles, features_of, require_features
 from gpuanom.jobs.sample import sample_rows
-from gpuanom.quantiles import weighted_quantile
-from gpuanom.tables.dataset import Dataset, open_dataset
-from gpuanom.tables.listing import Inputs
-from gpuanom.tables.profile import Profile
-from gpuanom.tables.reading import Reader
-from gpuanom.tables.roles import decide_roles, features_of, require_features
+from gpuanom.model.catalog import detector_class
+from gpuanom.model.profile import Profile
+from gpuanom.model.table_model import TableModel
+from gpuanom.sources.dataset import Dataset, open_dataset
+from gpuanom.sources.listing import Inputs
+from gpuanom.sources.reading import Reader
 
 REFERENCE_ROWS = 262_144
 _MOST_SAMPLE_CELLS, _FEWEST_SAMPLE_ROWS = 1 << 24, 1 << 14
 _FLAGGED_IN_SAMPLE = 1000  # enough to place a threshold to 3%
 _OWN_OPTIONS = {"contamination": "--contamination", "random_state": "--seed", "device": "--device"}
-
-
-def as_names(names: str | Sequence[str] | None) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
 
 
 @dataclass(frozen=True)
@@ -62,13 +59,13 @@ class FitOptions:
         if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**32):
             raise InputError(f"--seed must be a whole number from 0 to {2**32 - 1}, not {self.seed!r}.")
         for option, value in (("--pca", self.pca), ("--reference-rows", self.reference_rows)):
-            if value is not None and not detector._compares_distances:
+            if value is not None and not detector.compares_distances:
                 raise InputError(f"{option} is for lof, kde, glosh and knn; {self.detector} has no use for it.")
             if not (value is None or (option, value) == ("--reference-rows", "all") or _is_count(value)):
                 raise InputError(f"{option} must be a positive whole number, not {value!r}.")
         defaults = {"random_state": self.seed, "tail_guard": True, "novelty": True}
         defaults = {name: value for name, value in defaults.items() if name in detector.get_params()}
-        detector.set_params(**defaults | dict(self.params))._validate_params()
+        detector.set_params(**defaults | dict(self.params)).validate_parameters()
         return detector
 
     def roles(self, dataset: Dataset) -> dict[str, str]:
@@ -76,7 +73,7 @@ class FitOptions:
 
     def sample_size(self, detector: Detector, n_features: int) -> int | None:
         """None for all rows."""
-        if detector._compares_distances:
+        if detector.compares_distances:
             return None if self.reference_rows == "all" else int(self.reference_rows or REFERENCE_ROWS)
         for_threshold = 0 if isinstance(self.contamination, str) else int(_FLAGGED_IN_SAMPLE / self.contamination)
         size = min(max(REFERENCE_ROWS, for_threshold), max(_FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_CELLS // n_features))
@@ -162,7 +159,7 @@ def fit_sample(
     if (is_blank := np.isnan(sample).all(axis=1)).any():
         sample = sample[~is_blank]
     detector.set_params(contamination="auto")  # the threshold is taken below, from scores as a job gives them
-    if detector._compares_distances:
+    if detector.compares_distances:
         if len(sample := sample[~np.isinf(sample).any(axis=1)]) < 2:
             raise InputError(
                 f"{options.detector} needs two rows without infinities to compare, and the sample has {len(sample)}. "
@@ -174,7 +171,7 @@ def fit_sample(
     else:
         detector.fit(sample)
     rows = MatrixRows(sample)
-    scores = model._compute(rows, "anomaly_score", detector._device_for(rows))
+    scores = model._compute(rows, "anomaly_score", detector.device_for(rows))
     if not isinstance(options.contamination, str):
         detector.contamination = options.contamination
         detector.offset_ = -weighted_quantile(scores, 1 - options.contamination)

@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 import psutil
 
+from gpuanom.core.storage import Location
 from gpuanom.errors import OutputError
-from gpuanom.storage import Location
 
 LOCK_NAME = ".gpuanom.lock"
 LEASE_SECONDS = 120

@@ -5,13 +5,13 @@ import json
 from collections import Counter
 from typing import Any
 
+from gpuanom.core.storage import Location
 from gpuanom.errors import OutputError
 from gpuanom.jobs import tally as columns
-from gpuanom.jobs.model import TableModel
+from gpuanom.jobs.drift import moved_columns
 from gpuanom.jobs.tally import Tally
-from gpuanom.storage import Location
-from gpuanom.tables.dataset import Dataset
-from gpuanom.tables.drift import moved_columns
+from gpuanom.model.table_model import TableModel
+from gpuanom.sources.dataset import Dataset
 from gpuanom.version import __version__
 
 MANIFEST = "manifest.json"
@@ -29,7 +29,7 @@ def fingerprint(dataset: Dataset) -> str:
 def describe_model(model: TableModel) -> dict[str, Any]:
     return {
         "detector": type(model.detector).__name__,
-        "parameters": model.detector._saved_parameters(),
+        "parameters": model.detector.saved_parameters(),
         "features": model.features,
         "principal_components": None if model.components is None else model.components.shape[1],
         "threshold": model.threshold,

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from gpuanom.device.threads import parallel_map
+from gpuanom.core.storage import TEMPORARY_SUFFIX, Location
+from gpuanom.core.threads import parallel_map
 from gpuanom.errors import ModelFileError, OutputError
 from gpuanom.jobs.manifest import MANIFEST, read_manifest
 from gpuanom.jobs.tally import Tally
 from gpuanom.jobs.unit import Unit
-from gpuanom.storage import TEMPORARY_SUFFIX, Location
-from gpuanom.tables.listing import Listing
+from gpuanom.sources.listing import Listing
 
 SUCCESS, MODEL, SCORES, WORK = "_SUCCESS", "model.safetensors", "scores", "_gpuanom"
 TOP_PARQUET, TOP_CSV, REPORT = "top.parquet", "top.csv", "report.html"

@@ -9,19 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gpuanom.core.names import match_name
+from gpuanom.core.storage import Location
 from gpuanom.device import CPU, choose_device
+from gpuanom.findings.findings import Findings
+from gpuanom.findings.places import FileCounts, Places
+from gpuanom.findings.spreadsheet import write_csv
 from gpuanom.inputs import MatrixRows
-from gpuanom.jobs.model import TableModel
 from gpuanom.jobs.output import REPORT, TOP_CSV, TOP_PARQUET
 from gpuanom.jobs.tally import FLAGGED, MISSING_CELLS, ROWS, Tally
-from gpuanom.report.findings import Findings
-from gpuanom.report.places import FileCounts, Places
-from gpuanom.report.reasons import Feature
-from gpuanom.report.spreadsheet import write_csv
-from gpuanom.storage import Location
-from gpuanom.tables.profile import MISSING
-from gpuanom.tables.schema import match_name
-from gpuanom.tables.writing import output_names
+from gpuanom.jobs.writing import output_names
+from gpuanom.model.profile import MISSING
+from gpuanom.model.reasons import Feature
+from gpuanom.model.table_model import TableModel
 
 _SECONDS_TO_OPEN_A_GPU = 0.5
 
@@ -47,7 +47,7 @@ def write_results(
     with (folder / TOP_CSV).replacing() as target:
         write_csv(table, target)
     if report:
-        from gpuanom.report.page import Histograms, render_page
+        from gpuanom.findings.page import Histograms, render_page
 
         histograms = Histograms(tally.score_counts, model.score_range, tally.normal_counts, tally.flagged_counts)
         (folder / REPORT).write(render_page(findings, histograms, manifest, names).encode())
@@ -58,6 +58,6 @@ def _explain(model: TableModel, values: np.ndarray) -> np.ndarray:
     detector = model.detector
     if getattr(detector, "algorithm", None) == "cuml":
         detector = copy(detector).set_params(algorithm="auto")  # every search finds the same neighbours
-    seconds = detector._core_seconds(*values.shape)
+    seconds = detector.core_seconds(*values.shape)
     device = CPU if detector.device == "cpu" or seconds < _SECONDS_TO_OPEN_A_GPU else choose_device("auto")
     return replace(model, detector=detector)._compute(MatrixRows(values), "explain", device)

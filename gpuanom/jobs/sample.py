@@ -7,12 +7,12 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
+from gpuanom.core.sampling import Population, keys
 from gpuanom.device import CPU
 from gpuanom.errors import InputError
-from gpuanom.jobs.executor import Executor, heartbeat
-from gpuanom.sampling import Population, keys
-from gpuanom.tables.dataset import Dataset, Piece
-from gpuanom.tables.reading import Batch, Reader
+from gpuanom.jobs.executors.threads import Executor, heartbeat
+from gpuanom.sources.dataset import Dataset, Piece
+from gpuanom.sources.reading import Batch, Reader
 
 # Reading a row costs reading its row group, so a sample keeps to this many once they hold plenty of rows.
 MOST_SAMPLED_GROUPS = 1000

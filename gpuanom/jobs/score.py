@@ -12,25 +12,27 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuanom import catalog, model_file
+from gpuanom.core import model_file
+from gpuanom.core.names import as_names, matching
+from gpuanom.core.storage import Location
 from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
-from gpuanom.jobs.executor import Executor, open_executor
-from gpuanom.jobs.fit import FitOptions, as_names, fit_dataset
+from gpuanom.jobs.executors.threads import Executor, open_executor
+from gpuanom.jobs.fit import FitOptions, fit_dataset
 from gpuanom.jobs.lock import LOCK_NAME, locked
 from gpuanom.jobs.manifest import describe_job, fingerprint, read_manifest, rounded, write_manifest
-from gpuanom.jobs.model import TableModel
 from gpuanom.jobs.output import MODEL, SCORES, TOP_PARQUET, Output, refuse_overlap
 from gpuanom.jobs.progress import Progress
 from gpuanom.jobs.results import result_files, write_results
+from gpuanom.jobs.roles import FEATURE
 from gpuanom.jobs.tally import ROWS, Tally
 from gpuanom.jobs.top import top_rows
 from gpuanom.jobs.unit import Unit, Work, plan_units, score_unit, timed
-from gpuanom.storage import Location
-from gpuanom.tables.dataset import Dataset, open_dataset
-from gpuanom.tables.listing import Inputs, Url
-from gpuanom.tables.reading import Reader
-from gpuanom.tables.roles import FEATURE, matching
+from gpuanom.model import catalog
+from gpuanom.model.table_model import TableModel
+from gpuanom.sources.dataset import Dataset, open_dataset
+from gpuanom.sources.listing import Inputs, Url
+from gpuanom.sources.reading import Reader
 from gpuanom.version import __version__
 
 MOST_TOP_ROWS = 100_000
@@ -184,7 +186,7 @@ class _Job:
         self.shown.stage("Fitting")
         with timed(self.seconds, "fit"):
             device = self.executor.fitting_device(self.device)
-            return model_file.encode(fit_dataset(self.dataset, fitting, device, self.executor)._to_state())
+            return model_file.encode(fit_dataset(self.dataset, fitting, device, self.executor).to_state())
 
     def _score(self, work: Work, units: list[Unit]) -> tuple[Tally, int]:
         tally = Tally.empty(range(len(self.dataset.listing.files)), len(work.model.features))
@@ -216,12 +218,12 @@ def _saved_model(model: TableModel | Url | None, options: dict[str, Any], storag
     loaded = catalog.load(model, "auto", storage_options) if isinstance(model, str | os.PathLike) else model
     if not isinstance(loaded, TableModel):
         raise InputError(f"A job needs a table model from gpuanom fit, not a bare {type(loaded).__name__}.")
-    return model_file.encode(loaded._to_state())
+    return model_file.encode(loaded.to_state())
 
 
 def _kept_columns(dataset: Dataset, keep: list[str]) -> list[str]:
     """Without partition keys: the output's folders carry those, and readers refuse a key that is in both places."""
-    names = list(dataset.columns) if keep == ["all"] else matching(dataset, keep, "--keep")
+    names = list(dataset.columns) if keep == ["all"] else matching(keep, list(dataset.columns), "--keep")
     return [name for name in names if not dataset.columns[name].is_partition]
 
 

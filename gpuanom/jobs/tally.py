@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 from numba import njit
 
-from gpuanom import model_file
-from gpuanom.jobs.model import TableModel
-from gpuanom.model_file import State
-from gpuanom.tables.profile import BINS, histograms
-from gpuanom.tables.reading import Batch, positions_of
+from gpuanom.core import model_file
+from gpuanom.core.model_file import State
+from gpuanom.model.profile import BINS, histograms
+from gpuanom.model.table_model import TableModel
+from gpuanom.sources.reading import Batch, positions_of
 
 SCORE_BINS = 80
 # The columns of `Tally.files`.

@@ -7,13 +7,13 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from gpuanom.jobs.executor import Executor
-from gpuanom.jobs.model import TableModel
+from gpuanom.jobs.executors.threads import Executor
 from gpuanom.jobs.sample import take_rows
 from gpuanom.jobs.tally import Tally
-from gpuanom.tables.dataset import Dataset
-from gpuanom.tables.reading import Reader, UnfitValuesError
-from gpuanom.tables.writing import output_names
+from gpuanom.jobs.writing import output_names
+from gpuanom.model.table_model import TableModel
+from gpuanom.sources.dataset import Dataset
+from gpuanom.sources.reading import Reader, UnfitValuesError
 
 _COLUMNS_AT_ONCE = 32  # each open column holds a page and a dictionary
 

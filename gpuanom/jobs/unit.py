@@ -11,17 +11,17 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from gpuanom.batches import map_batches
+from gpuanom.core.storage import Location
+from gpuanom.core.threads import pipelined, prefetched, thread_count, thread_limit
+from gpuanom.detector.batches import map_batches
 from gpuanom.device import CPU, choose_device
-from gpuanom.device.threads import pipelined, prefetched, thread_count, thread_limit
 from gpuanom.inputs.rows import StagedRows
-from gpuanom.jobs.executor import heartbeat
-from gpuanom.jobs.model import TableModel
+from gpuanom.jobs.executors.threads import heartbeat
 from gpuanom.jobs.tally import Tally
-from gpuanom.storage import Location
-from gpuanom.tables.dataset import Dataset, Piece, joined
-from gpuanom.tables.reading import MOST_CELLS_AT_ONCE, Batch, Reader, gathered
-from gpuanom.tables.writing import scores_schema, scores_table, write_scores
+from gpuanom.jobs.writing import scores_schema, scores_table, write_scores
+from gpuanom.model.table_model import TableModel
+from gpuanom.sources.dataset import Dataset, Piece, joined
+from gpuanom.sources.reading import MOST_CELLS_AT_ONCE, Batch, Reader, gathered
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
 def score_unit(work: Work, unit: Unit) -> Tally:
     """Write the unit's part, then its receipt. Each appears whole or not at all, so a repeat does no harm."""
     model, reader, threads = work.model, work.reader, thread_count()
-    device = choose_device(work.device, model.detector._core_seconds(work.n_rows, len(model.features)))
+    device = choose_device(work.device, model.detector.core_seconds(work.n_rows, len(model.features)))
     schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1
     tally = Tally.empty((piece.file_index for piece in unit.pieces), len(model.features))
     tally.devices.add(device.name)

@@ -12,15 +12,15 @@ from sklearn.utils import Tags
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
-from gpuanom.detector import Detector
+from gpuanom.core.model_file import State
+from gpuanom.core.typing import Array
+from gpuanom.detector.base import Detector
 from gpuanom.device import Device, Gpu, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, as_rows
-from gpuanom.model_file import State
-from gpuanom.neighbors.index import Index, Queries
-from gpuanom.neighbors.search import ALGORITHMS, Neighbors, nearest
-from gpuanom.neighbors.space import METRICS, times_power_of_two
-from gpuanom.typing import Array
+from gpuanom.neighbors.search.index import Index, Queries
+from gpuanom.neighbors.search.nearest import ALGORITHMS, Neighbors, nearest
+from gpuanom.neighbors.search.space import METRICS, times_power_of_two
 
 NEIGHBOR_COUNT = Interval(Integral, 1, None, closed="left")
 METRIC = StrOptions(set(METRICS))
@@ -64,7 +64,7 @@ class NeighborDetector(Detector):
         "novelty": ["boolean"],
     }
 
-    _compares_distances = True
+    compares_distances = True
     _index: Index
     _point_scores: np.ndarray  # `training_scores_` by position
 
@@ -170,9 +170,12 @@ class NeighborDetector(Detector):
         gaps[order] = xp.sqrt(squares[:, : X.shape[1]] / k)
         return times_power_of_two(gaps, (0 if stretch is None else stretch[:, None]) - index.space.exponent, xp)
 
-    def _rankable_score(self, X: Array, device: Device) -> Array:
+    def rank_matrix(self, X: Array, device: Device) -> Array:
         """What table jobs rank by: finite, and with one exact match left out."""
         return self._score(X, device, leave_out_match=True)
+
+    def explain_matrix(self, X: Array, device: Device) -> Array:
+        return self._explain(X, device, leave_out_match=True)
 
     def _nearest(self, queries: Queries, k: int, device: Device) -> Neighbors:
         return nearest(self._index, queries, k, self.algorithm, device)
@@ -198,7 +201,7 @@ class NeighborDetector(Detector):
         """The weight of each point, unless all are equal."""
         return None if self._index.row_count == len(self._index) else self._index.repeats
 
-    def _core_seconds(self, n_rows: int, n_columns: int) -> float:
+    def core_seconds(self, n_rows: int, n_columns: int) -> float:
         if self.algorithm == "cuml":
             return math.inf
         fitted = len(self._index) if "_index" in vars(self) else n_rows
@@ -207,7 +210,7 @@ class NeighborDetector(Detector):
         # A search is dozens of launches where a forest is one, so it takes more work to pay for a GPU.
         return seconds / 20
 
-    def _batch_rows(self, rows: Rows, device: Device) -> int:
+    def batch_rows(self, rows: Rows, device: Device) -> int:
         """Large batches, since the more queries are sorted together, the more of its walk each shares with the next."""
         row_bytes = 12 * max(self._neighbors_asked(), _EXPLAINING_NEIGHBORS) + 48 * rows.shape[1] + 64
         return max(256, (1 << 32 if isinstance(device, Gpu) else 1 << 26) // row_bytes)

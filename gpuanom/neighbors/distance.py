@@ -4,14 +4,14 @@ from typing import Any, ClassVar
 
 from sklearn.utils._param_validation import StrOptions
 
+from gpuanom.core.model_file import State
+from gpuanom.core.typing import Array
 from gpuanom.device import Device
 from gpuanom.inputs import Rows
-from gpuanom.model_file import State
 from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, stretched
-from gpuanom.neighbors.index import Index, Queries
-from gpuanom.neighbors.neighborhoods import row_distances
-from gpuanom.neighbors.search import nearest
-from gpuanom.typing import Array
+from gpuanom.neighbors.search.index import Index, Queries
+from gpuanom.neighbors.search.nearest import nearest
+from gpuanom.neighbors.search.neighborhoods import row_distances
 
 
 class NeighborDistance(NeighborDetector):

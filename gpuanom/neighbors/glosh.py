@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.utils._param_validation import Interval
 
+from gpuanom.core.model_file import State
+from gpuanom.core.typing import Array
 from gpuanom.device import Device
 from gpuanom.inputs import Rows
-from gpuanom.model_file import State
 from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, stretched
-from gpuanom.neighbors.hierarchy import ancestor_jumps, build_hierarchy, summarise
-from gpuanom.neighbors.index import Index, Queries
-from gpuanom.neighbors.neighborhoods import row_distances
-from gpuanom.neighbors.search import nearest_reduced
-from gpuanom.neighbors.spanning_tree import spanning_tree
-from gpuanom.typing import Array
+from gpuanom.neighbors.clusters.hierarchy import ancestor_jumps, build_hierarchy, summarise
+from gpuanom.neighbors.clusters.spanning_tree import spanning_tree
+from gpuanom.neighbors.search.index import Index, Queries
+from gpuanom.neighbors.search.nearest import nearest_reduced
+from gpuanom.neighbors.search.neighborhoods import row_distances
 
 # Neighbours within a core distance are edges that the spanning tree need not search for. A few give most of them.
 _SEEDS = 8

@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from gpuanom.detector import Detector
+from gpuanom.core.model_file import State
+from gpuanom.core.typing import Array
+from gpuanom.detector.base import Detector
 from gpuanom.device import Device, to_host
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, is_dask
-from gpuanom.model_file import State
-from gpuanom.neighbors.bandwidth import choose_bandwidth
 from gpuanom.neighbors.base import NEIGHBOR_COUNT, NeighborDetector, require_two_rows
-from gpuanom.neighbors.density import Density, own_log_density
-from gpuanom.neighbors.index import Index, Queries
-from gpuanom.neighbors.kernel_shapes import KERNELS, is_compact
-from gpuanom.neighbors.space import sum_columns
-from gpuanom.typing import Array
+from gpuanom.neighbors.density.bandwidth import choose_bandwidth
+from gpuanom.neighbors.density.density import Density, own_log_density
+from gpuanom.neighbors.density.kernel_shapes import KERNELS, is_compact
+from gpuanom.neighbors.search.index import Index, Queries
+from gpuanom.neighbors.search.space import sum_columns
 
 # Sums in float32 keep their accuracy for weights down to this share of the largest.
 _FLOAT32_WEIGHT_RANGE = 1e-15
@@ -173,17 +173,17 @@ class KernelDensity(NeighborDetector):
         scores = self.training_scores_
         return np.minimum(scores, scores.max(where=np.isfinite(scores), initial=self._auto_threshold()))
 
-    def _rankable_score(self, X: Array, device: Device) -> Array:
+    def rank_matrix(self, X: Array, device: Device) -> Array:
         """A row that a compact kernel does not reach comes after every row that it does, by its distance."""
-        xp, scores = device.xp, super()._rankable_score(X, device)
+        xp, scores = device.xp, super().rank_matrix(X, device)
         if len(unreached := xp.flatnonzero(xp.isinf(scores))):
             gaps = self._explain(X[unreached], device, leave_out_match=True) / self.bandwidth_
             worst = self._cached(device, "worst", lambda: float(self._reached_scores().max()))
             scores[unreached] = worst + _UNREACHED_MARGIN + xp.log1p(xp.sqrt(sum_columns(gaps * gaps)))
         return scores
 
-    def _core_seconds(self, n_rows: int, n_columns: int) -> float:
-        return super()._core_seconds(n_rows, n_columns) * (10 if self.n_neighbors is None else 1)
+    def core_seconds(self, n_rows: int, n_columns: int) -> float:
+        return super().core_seconds(n_rows, n_columns) * (10 if self.n_neighbors is None else 1)
 
     def _state(self) -> State:
         state = super()._state()

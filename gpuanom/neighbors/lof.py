@@ -4,14 +4,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpuanom.core.model_file import State
+from gpuanom.core.typing import Array
 from gpuanom.device import Device
 from gpuanom.inputs import Rows
-from gpuanom.model_file import State
 from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, stretched
-from gpuanom.neighbors.index import Index, Queries
-from gpuanom.neighbors.neighborhoods import mean_over
-from gpuanom.neighbors.search import Neighbors, nearest
-from gpuanom.typing import Array
+from gpuanom.neighbors.search.index import Index, Queries
+from gpuanom.neighbors.search.nearest import Neighbors, nearest
+from gpuanom.neighbors.search.neighborhoods import mean_over
 
 
 class LocalOutlierFactor(NeighborDetector):

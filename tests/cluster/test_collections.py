@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import gpuanom
 from gpuanom import IsolationForest
-from gpuanom.catalog import DETECTORS, detector_class
-from gpuanom.cluster import collections, quantile
+from gpuanom.inputs.dask import collections, quantile
+from gpuanom.model.catalog import DETECTORS, detector_class
 from tests.conftest import needs_gpu
 
 X = np.random.default_rng(0).standard_normal((3000, 4))
@@ -137,7 +137,7 @@ def test_the_quantile_is_exact_with_few_bins(values, fraction, data):
     with pytest.MonkeyPatch.context() as patch, dask.config.set(scheduler="sync"):
         patch.setattr(quantile, "MOST_BINS", 8)
         found = quantile.exact_quantile(da.from_array(values, data.draw(st.integers(1, 20))), fraction)
-    assert found == gpuanom.quantiles.weighted_quantile(values, fraction)
+    assert found == gpuanom.core.quantiles.weighted_quantile(values, fraction)
     assert not np.isfinite(values).all() or found == pytest.approx(np.quantile(values, fraction))
 
 

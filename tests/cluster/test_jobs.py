@@ -10,8 +10,8 @@ import pytest
 from distributed import get_task_stream
 
 import gpuanom
-from gpuanom.cluster import executor
 from gpuanom.errors import ClusterError, InputError
+from gpuanom.jobs.executors import dask as executor
 from gpuanom.jobs.progress import Progress
 from tests.conftest import needs_gpu
 from tests.jobs.lakes import COMMAND, FAST, files_in, job, trips, write
@@ -69,8 +69,8 @@ def test_a_cluster_writes_what_threads_write(lake, expected, client, tmp_path):
 
 
 def test_the_client_reads_no_more_than_a_few_first_rows(lake, client, tmp_path, monkeypatch):
-    read, real = [], gpuanom.tables.reading.Reader._read
-    monkeypatch.setattr(gpuanom.tables.reading.Reader, "_read", lambda *args: read.append(args) or real(*args))
+    read, real = [], gpuanom.sources.reading.Reader._read
+    monkeypatch.setattr(gpuanom.sources.reading.Reader, "_read", lambda *args: read.append(args) or real(*args))
     job(lake, tmp_path, client=client)
     assert len(read) == 1
 

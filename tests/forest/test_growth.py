@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from gpuanom import ExtendedIsolationForest, IsolationForest
+from gpuanom.core.sampling import Population, keys
 from gpuanom.forest import grow
 from gpuanom.forest.grow_tree import grow_tree
 from gpuanom.forest.trees import paths_of
-from gpuanom.sampling import Population, keys
 from tests.conftest import needs_gpu
 
 FORESTS = [

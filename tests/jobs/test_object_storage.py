@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import gpuanom
+from gpuanom.core.storage import Location
 from gpuanom.errors import InputError, OutputError
 from gpuanom.jobs import score, unit
 from gpuanom.jobs.lock import LOCK_NAME
-from gpuanom.storage import Location
 from tests.jobs.lakes import FAST, files_in, job, run, thirds, trips, write
 
 moto = pytest.importorskip("moto.server")

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import gpuanom
+from gpuanom.core.storage import Location
 from gpuanom.errors import InputError, OutputError
 from gpuanom.jobs import score, unit
 from gpuanom.jobs.lock import locked
-from gpuanom.storage import Location
 from tests.jobs.dying import OPTIONS
 from tests.jobs.lakes import files_in, job, run, scores_in, thirds, trips, write
 

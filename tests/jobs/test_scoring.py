@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import gpuanom
-from gpuanom.catalog import DETECTORS
 from gpuanom.errors import InputError
 from gpuanom.jobs import sample, unit
-from gpuanom.jobs.executor import Executor
-from gpuanom.tables import reading
-from gpuanom.tables.dataset import open_dataset
+from gpuanom.jobs.executors.threads import Executor
+from gpuanom.model.catalog import DETECTORS
+from gpuanom.sources import reading
+from gpuanom.sources.dataset import open_dataset
 from tests.jobs.lakes import changed, files_in, job, scores_in, thirds, trips, write
 
 TABLE = trips()

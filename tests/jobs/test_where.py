@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuanom.errors import InputError
-from gpuanom.tables.dataset import open_dataset
-from gpuanom.tables.reading import Reader
+from gpuanom.sources.dataset import open_dataset
+from gpuanom.sources.reading import Reader
 from tests.jobs.lakes import job, thirds, trips, write
 
 N = 120

@@ -2,9 +2,9 @@ import numpy as np
 
 from gpuanom.device import to_host
 from gpuanom.neighbors import GLOSH, KernelDensity, LocalOutlierFactor, NeighborDistance
-from gpuanom.neighbors.index import Index
-from gpuanom.neighbors.search import nearest
-from gpuanom.neighbors.space import times_power_of_two
+from gpuanom.neighbors.search.index import Index
+from gpuanom.neighbors.search.nearest import nearest
+from gpuanom.neighbors.search.space import times_power_of_two
 
 DETECTORS = [LocalOutlierFactor, KernelDensity, GLOSH, NeighborDistance]
 

@@ -7,8 +7,9 @@ import pytest
 
 from gpuanom.device import choose_device, to_host
 from gpuanom.errors import DeviceError
-from gpuanom.neighbors import LocalOutlierFactor, cuml_search
-from gpuanom.neighbors import search as search_module
+from gpuanom.neighbors import LocalOutlierFactor
+from gpuanom.neighbors.search import cuml_search
+from gpuanom.neighbors.search import nearest as search_module
 from tests.conftest import needs_gpu
 from tests.neighbors import oracle
 from tests.neighbors.helpers import close

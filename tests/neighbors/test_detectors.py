@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.utils.estimator_checks import check_estimator
 
 import gpuanom
-from gpuanom import model_file
+from gpuanom.core import model_file
 from gpuanom.device import to_host
 from gpuanom.errors import InputError, ModelFileError
 from gpuanom.inputs import MatrixRows
@@ -115,7 +115,7 @@ def test_saving_pickling_and_refitting(kind, device, rng, tmp_path):
     ],
 )
 def test_a_damaged_model_is_refused(kind, name, damage, rng, tmp_path):
-    state = kind().fit(oracle.clustered(rng, 100, 3))._to_state()
+    state = kind().fit(oracle.clustered(rng, 100, 3)).to_state()
     fields = state.arrays if name in state.arrays else state.values
     fields[name] = damage(fields[name])
     model_file.write(state, tmp_path / "model")

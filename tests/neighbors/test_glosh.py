@@ -7,9 +7,9 @@ from sklearn.metrics import adjusted_rand_score
 
 from gpuanom.device import to_host
 from gpuanom.neighbors import GLOSH
+from gpuanom.neighbors.clusters.spanning_tree import spanning_tree
 from gpuanom.neighbors.glosh import _own_cores
-from gpuanom.neighbors.index import Index
-from gpuanom.neighbors.spanning_tree import spanning_tree
+from gpuanom.neighbors.search.index import Index
 from tests.neighbors import oracle
 from tests.neighbors.helpers import close
 

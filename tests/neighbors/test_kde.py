@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from sklearn import neighbors
 
 from gpuanom.errors import InputError
-from gpuanom.neighbors import KernelDensity, gaussian_tiles
-from gpuanom.neighbors.kernel_shapes import KERNELS, log_volume, standard_deviation
+from gpuanom.neighbors import KernelDensity
+from gpuanom.neighbors.density import gaussian_tiles
+from gpuanom.neighbors.density.kernel_shapes import KERNELS, log_volume, standard_deviation
 from tests.neighbors import oracle
 from tests.neighbors.helpers import close
 

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuanom.device import CPU, to_host
-from gpuanom.neighbors import distinct
-from gpuanom.neighbors import search as search_module
-from gpuanom.neighbors.index import Index
+from gpuanom.neighbors.search import distinct
+from gpuanom.neighbors.search import nearest as search_module
+from gpuanom.neighbors.search.index import Index
 from tests.neighbors import oracle
 from tests.neighbors.helpers import close, search
 

@@ -1,0 +1,1 @@
+"""What every layer shares: storage, threads, sampling, quantiles, text and the model file's container."""

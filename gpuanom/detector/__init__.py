@@ -1,0 +1,1 @@
+"""The interface and the base class that all six detectors share."""

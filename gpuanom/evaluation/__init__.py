@@ -1,0 +1,1 @@
+"""Measuring detectors: their accuracy against labels, and their speed."""

@@ -1,0 +1,56 @@
+"""Which rows a label column calls anomalous."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpuanom.errors import InputError
+from gpuanom.inputs.text import as_texts
+
+# For each customary pair of labels, the anomalous one. scikit-learn calls an outlier -1.
+_CUSTOMS = {frozenset(pair): pair[0] for pair in (("1", "0"), ("true", "false"), ("-1", "1"))}
+_MOST_NAMED = 6
+
+
+def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Any] | None) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows have a label, and which of those are anomalies."""
+    if pa.types.is_nested(column.type):
+        raise InputError(f"The label column {name!r} holds {column.type}; it must hold numbers, booleans or text.")
+    is_known = pc.invert(column.is_null(nan_is_null=True))
+    if not len(known := column.filter(is_known)):
+        raise InputError(f"The label column {name!r} holds no values.")
+    encoded = pa.array(as_texts(known), pa.string()).dictionary_encode()
+    codes, values = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+    counts = dict(zip(values, np.bincount(codes).tolist(), strict=True))
+    commonest = sorted(counts, key=lambda value: -counts[value])[:_MOST_NAMED]
+    holds = f"The label column {name!r} holds " + ", ".join(f"{value!r} ({counts[value]:,})" for value in commonest)
+    holds += f" and {len(counts) - _MOST_NAMED:,} more values" * (len(counts) > _MOST_NAMED)
+    if len(counts) < 2:
+        raise InputError(f"{holds} and nothing else in the rows read. Evaluation needs anomalies and normal rows.")
+    wanted = {_customary(counts, holds)} if anomalous is None else {_spelled(value, column.type) for value in anomalous}
+    if unseen := sorted(wanted - counts.keys()):
+        raise InputError(f"{holds}, but no {unseen[0]!r}, which --anomaly-value names.")
+    if len(wanted) in (0, len(counts)):
+        raise InputError(f"{holds}. --anomaly-value must name some of them, and leave some as normal.")
+    return is_known.to_numpy(), np.array([value in wanted for value in values])[codes]
+
+
+def _customary(counts: dict[str, int], holds: str) -> str:
+    """Only if custom and rarity agree: a wrong guess would turn every figure upside down."""
+    spellings = {value.casefold(): value for value in counts}
+    value = spellings.get(_CUSTOMS.get(frozenset(spellings), "")) if len(counts) == 2 else None
+    if value is None or 2 * counts[value] >= sum(counts.values()):
+        raise InputError(f"{holds}, so it is not clear which marks an anomaly. Name it with --anomaly-value.")
+    return value
+
+
+def _spelled(value: Any, kind: pa.DataType) -> str:
+    """As the column would spell it, so that 1.0 finds 1 and True finds true."""
+    for given in (str(value), value):
+        with suppress(pa.ArrowException, OverflowError):
+            return as_texts(pa.chunked_array([[given]]).cast(kind))[0] or ""
+    return str(value)

@@ -1,0 +1,34 @@
+"""CSV that is safe to open in a spreadsheet."""
+
+import re
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+
+from gpuanom.core.text import visible
+from gpuanom.inputs.text import as_texts
+
+# Spreadsheets skip blanks before a formula, and East Asian ones take the full-width signs too.
+_FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_AS_THEY_ARE = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
+
+
+def write_csv(table: pa.Table, target: Any) -> None:
+    columns = [_cells(column) for column in table.columns]
+    pyarrow.csv.write_csv(pa.table(columns, names=[_inert(name) for name in table.column_names]), target)
+
+
+def _cells(column: pa.ChunkedArray) -> Any:
+    if any(test(column.type) for test in _AS_THEY_ARE):
+        return column
+    texts = as_texts(column)
+    if pa.types.is_duration(column.type):
+        return pa.array(texts, pa.string()).cast(pa.float64())
+    safe = {text: _inert(text) for text in set(texts) if text is not None}
+    return pa.array([None if text is None else safe[text] for text in texts], pa.large_string())
+
+
+def _inert(text: str) -> str:
+    text = visible(text, but="\t\r\n")
+    return f"'{text}" if _FORMULA.match(text) else text

@@ -1,0 +1,1 @@
+"""Dask collections as inputs. Imported only when one is passed."""

@@ -1,0 +1,131 @@
+"""Fitting on Dask arrays and frames, and scoring them lazily."""
+
+import copy
+import uuid
+from typing import Any
+
+import dask
+import dask.array as da
+import narwhals as nw
+import numpy as np
+from dask.delayed import Delayed
+
+from gpuanom.core.threads import thread_limit
+from gpuanom.core.typing import Array
+from gpuanom.device import CPU, Device, on_gpu
+from gpuanom.errors import InputError
+from gpuanom.inputs import Rows, as_rows
+from gpuanom.inputs.dask.shipping import current_client, ship
+from gpuanom.inputs.dask.worker import threads_for_a_block
+from gpuanom.inputs.frames import feature_names, like_frame
+from gpuanom.inputs.rows import RangeFunction
+from gpuanom.jobs.executors.dask import ClusterExecutor
+
+# A smaller model rides in the graph, which then runs under any scheduler.
+_MOST_EMBEDDED_BYTES = 1 << 21
+
+
+def _whole_rows(X: Any) -> Any:
+    """`X` with each row in one block."""
+    if getattr(X, "ndim", None) != 2 or np.isnan(X.shape[1]) or not X.shape[1]:
+        raise InputError("X must be a Dask frame, or a 2D Dask array with a known number of columns.")
+    return X.rechunk({1: -1}) if isinstance(X, da.Array) else X
+
+
+def _names(X: Any) -> list[str] | None:
+    return None if isinstance(X, da.Array) else feature_names(list(X.columns))
+
+
+def blocks_of(X: Any) -> list[Delayed]:
+    return list(X.to_delayed().ravel() if isinstance(X, da.Array) else X.to_delayed())
+
+
+class DaskRows(Rows):
+    """A collection's rows by their global position. Only the rows asked for reach the client."""
+
+    def __init__(self, X: Any) -> None:
+        X = _whole_rows(X)
+        self._blocks = blocks_of(X)
+        if isinstance(X, da.Array) and not np.isnan(X.shape[0]):
+            self._lengths = np.array(X.chunks[0])
+        else:
+            self._lengths = np.array(dask.compute(*map(dask.delayed(_length), self._blocks)))
+        self.shape, self.names = (int(self._lengths.sum()), X.shape[1]), _names(X)
+        is_single = all(kind == np.float32 for kind in ([X.dtype] if isinstance(X, da.Array) else X.dtypes))
+        self.dtype = np.dtype("f4" if is_single else "f8")
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        distinct, inverse = np.unique(positions, return_inverse=True)
+        starts = np.cumsum(self._lengths) - self._lengths
+        parts = np.split(distinct, np.searchsorted(distinct, starts[1:]))
+        tasks = [
+            dask.delayed(_take)(block, None if len(part) == length else part - start)
+            for block, part, start, length in zip(self._blocks, parts, starts, self._lengths, strict=True)
+            if len(part)
+        ]
+        return np.concatenate(dask.compute(*tasks), dtype=self.dtype)[inverse]
+
+    def read(self, start: int, stop: int, device: Device) -> Array:
+        return device.put(self.take(np.arange(start, stop)))
+
+    def spread(self, function: RangeFunction, payload: Any, count: int, device: Device) -> tuple[Array, ...]:
+        if (client := current_client()) is None:
+            return super().spread(function, payload, count, device)
+        return ClusterExecutor(client).spread(function, payload, count, device)
+
+
+def _length(block: Any) -> int:
+    return block.shape[0]
+
+
+def _take(block: Any, positions: np.ndarray | None) -> np.ndarray:
+    rows = as_rows(block)
+    return rows.read(0, len(rows), CPU) if positions is None else rows.take(positions)
+
+
+def apply_lazily(model: Any, X: Any, method: str) -> Any:
+    """`method` of a detector or table model on each block, as a collection with the same partitions and index."""
+    X = _whole_rows(X)
+    if not hasattr(model, "detector"):
+        model.check_columns(X.shape[1], _names(X))
+    dtype = np.int64 if method == "predict" else np.float64
+    shape = (0, X.shape[1]) if method == "explain" else (0,)
+    if isinstance(X, da.Array):
+        meta = np.empty_like(X._meta, dtype, shape=shape) if on_gpu(X._meta) else np.empty(shape, dtype)
+        arguments = X, "ij", _handle(model), None, method, None
+        return da.blockwise(_apply_to_block, "ij"[: len(shape)], *arguments, concatenate=True, meta=meta, token=method)
+    meta = like_frame(nw.from_native(X._meta), np.empty(shape, dtype), method)
+    return X.map_partitions(_apply_to_block, _handle(model), method, meta=meta, enforce_metadata=False)
+
+
+def _apply_to_block(block: Any, model: Any, method: str) -> Any:
+    with thread_limit(threads_for_a_block()):
+        return model._apply(block, method)
+
+
+def _handle(model: Any) -> Delayed:
+    """One key for the model as it is now: a later refit does not change results that are still lazy."""
+    detector = getattr(model, "detector", model)
+    key = "dask", type(model), repr(detector.get_params()), detector.offset_
+    is_large = sum(array.nbytes for array in detector._state().arrays.values()) > _MOST_EMBEDDED_BYTES
+    if is_large and (client := current_client()):
+        shipped = detector._cached(CPU, key, dict)
+        if client.id not in shipped or shipped[client.id].cancelled():  # as after a restart
+            shipped[client.id] = ship(client, model)
+        return dask.delayed(shipped[client.id])
+    return dask.delayed(_Snapshot(model), name=f"gpuanom-model-{uuid.uuid4().hex}", traverse=False)
+
+
+class _Snapshot:
+    """Hides a copy of the model from Dask, which would hash it and look inside it."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._token = copy.copy(model), uuid.uuid4().hex
+        if hasattr(model, "detector"):
+            self._model.detector = copy.copy(model.detector)
+
+    def _apply(self, block: Any, method: str) -> Any:
+        return self._model._apply(block, method)
+
+    def __dask_tokenize__(self) -> str:
+        return self._token

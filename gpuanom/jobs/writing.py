@@ -1,0 +1,89 @@
+"""Writing score files, in the encodings that cost least."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gpuanom.device import pooled
+from gpuanom.sources.reading import Batch, positions_of
+from gpuanom.sources.schema import Column
+
+_SCORE_FIELDS = [
+    pa.field("source_file", pa.dictionary(pa.int32(), pa.string()), nullable=False),
+    pa.field("source_row", pa.int64(), nullable=False),
+    pa.field("anomaly_score", pa.float64()),
+    pa.field("is_anomaly", pa.bool_(), nullable=False),
+    pa.field("missing_count", pa.int32(), nullable=False),
+]
+_OUR_NAMES = {field.name for field in _SCORE_FIELDS} | {"rank", "reasons", "pattern", "hint"}
+_GROUP_ROWS, _GROUP_BYTES = 1 << 17, 1 << 25
+
+
+def output_names(names: Sequence[str]) -> list[str]:
+    """The input's column names, with `input_` before any that gpuanom uses itself."""
+    taken, renamed = _OUR_NAMES | {name.casefold() for name in names}, []
+    for name in names:
+        clashes = name.casefold() in _OUR_NAMES
+        while clashes and name.casefold() in taken:
+            name = f"input_{name}"
+        renamed.append(name)
+    return renamed
+
+
+def scores_schema(carried: Sequence[Column]) -> pa.Schema:
+    names = output_names([column.name for column in carried])
+    return pa.schema([*_SCORE_FIELDS, *zip(names, (column.type for column in carried), strict=True)])
+
+
+def scores_table(
+    schema: pa.Schema, batches: Sequence[Batch], scores: np.ndarray, flags: np.ndarray, missing: np.ndarray
+) -> pa.Table:
+    """The output rows for `batches`. NaN in `scores` becomes null."""
+    names: dict[str, int] = {}
+    files, start = pooled(scores.shape, "i4"), 0
+    for batch in batches:
+        files[start : start + len(batch.positions)] = names.setdefault(batch.piece.file.name, len(names))
+        start += len(batch.positions)
+    unscored = np.isnan(scores)
+    columns = [
+        pa.DictionaryArray.from_arrays(files, pa.array(list(names), pa.string()), safe=False),
+        positions_of(batches),
+        pa.Array.from_buffers(
+            pa.float64(), len(scores), [_bits(~unscored) if unscored.any() else None, pa.py_buffer(scores)]
+        ),
+        pa.Array.from_buffers(pa.bool_(), len(flags), [None, _bits(flags)]),
+        missing,
+        *map(pa.chunked_array, zip(*(batch.carried for batch in batches), strict=True)),
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _bits(flags: np.ndarray) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def write_scores(tables: Iterable[pa.Table], schema: pa.Schema, target: Any) -> None:
+    carried = schema.names[len(_SCORE_FIELDS) :]
+    options = {
+        "use_dictionary": ["source_file", *carried],
+        "column_encoding": dict.fromkeys(("source_row", "missing_count"), "DELTA_BINARY_PACKED"),
+        "compression": dict.fromkeys(carried, "snappy") or "none",  # scores do not compress
+        "write_statistics": carried,
+        "write_batch_size": 1 << 14,
+    }
+    with pq.ParquetWriter(target, schema, store_schema=False, **options) as writer:
+        waiting: list[pa.Table] = []
+        for table in tables:
+            waiting.append(table)
+            if sum(map(len, waiting)) >= _GROUP_ROWS or (carried and sum(t.nbytes for t in waiting) >= _GROUP_BYTES):
+                writer.write_table(pa.concat_tables(waiting))
+                waiting.clear()
+        if waiting:
+            writer.write_table(pa.concat_tables(waiting))
+        # Readers should see source_file as plain text, which joins with anything; a dictionary does not.
+        plain = schema.set(0, schema[0].with_type(pa.string()))
+        writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(plain.serialize())})

@@ -1,0 +1,83 @@
+"""What is usual in each column of the fitting sample, and histograms on bins that follow from it."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from numba import njit
+
+from gpuanom.core import fences
+from gpuanom.core.model_file import State
+from gpuanom.core.threads import parallel_map
+
+# A histogram is BINS equal bins from `low` to `high`, then these three.
+BINS = 32
+BELOW, ABOVE, MISSING = range(BINS, BINS + 3)
+USUAL_SHARE = 0.998
+
+
+class Profile(NamedTuple):
+    """float64 arrays with one entry a feature, over the sample's finite values."""
+
+    low: np.ndarray  # 0.1% of values are below, not counting a mass of them far past the fence
+    median: np.ndarray
+    high: np.ndarray  # 0.1% of values are above
+    fence: np.ndarray  # the largest ordinary distance from the median
+    spread: np.ndarray  # the standard deviation after clipping 0.1% at each end, or without if that is 0
+    negative_share: np.ndarray
+    shares: np.ndarray  # (features, BINS + 3): the sample's histogram, each row summing to 1
+
+    @classmethod
+    def of(cls, sample: np.ndarray) -> Self:
+        low, median, high, *rest = np.array(parallel_map(_describe, sample.T)).T.copy()
+        counts = histograms(sample, np.arange(len(sample)), low, high)
+        return cls(low, median, high, *rest, shares=counts / len(sample))  # type: ignore[misc]
+
+    @classmethod
+    def restore(cls, state: State, count: int) -> Self:
+        shapes = dict.fromkeys(cls._fields, (count,)) | {"shares": (count, BINS + 3)}
+        return cls(*(state.array(f"profile.{name}", "f8", shape) for name, shape in shapes.items()))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {f"profile.{name}": array for name, array in self._asdict().items()}
+
+
+def _describe(column: np.ndarray) -> tuple[float, ...]:
+    column = column.astype(np.float64)
+    ordered = fences.sorted_finite(column)
+    if not len(ordered):
+        return 0, 0, 0, 0, 0, 0
+    median, (low, high) = fences.median(ordered), _usual_range(ordered)
+    fence = fences.fence(column[:: -(-len(column) // fences.FENCE_SAMPLE_ROWS)], median)
+    ordinary = ordered[np.searchsorted(ordered, median - fence) : np.searchsorted(ordered, median + fence, "right")]
+    if len(ordinary) and max(median / 2 - low / 2, high / 2 - median / 2) > fence:
+        low, high = _usual_range(ordinary)  # or a sentinel in 0.2% of rows would pass for usual, and set the scale
+    spread = _deviation(np.clip(ordered, low, high), median) or _deviation(ordered, median)
+    return low, median, high, fence, spread, np.searchsorted(ordered, 0) / len(ordered)
+
+
+def _usual_range(ordered: np.ndarray) -> tuple[float, float]:
+    tail = round((1 - USUAL_SHARE) / 2 * len(ordered))
+    return ordered[tail], ordered[-1 - tail]
+
+
+def _deviation(ordered: np.ndarray, median: float) -> float:
+    """In units of the range, since the squares of 1e200 or 1e-200 do not exist."""
+    unit = ordered[-1] / 2 - ordered[0] / 2
+    return float(((ordered / 2 - median / 2) / unit).std() * unit * 2) if unit else 0.0
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def histograms(X: np.ndarray, rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Counts of shape (columns, BINS + 3) over these rows of `X`."""
+    counts = np.zeros((X.shape[1], BINS + 3), np.int64)
+    for column in range(X.shape[1]):
+        start, stop = low[column], high[column]
+        scale = BINS / (stop / 2 - start / 2) / 2 if stop > start else 0.0
+        for row in rows:
+            value = X[row, column]
+            if start <= value <= stop:
+                place = (value - start) * scale
+                counts[column, int(place) if place < BINS else BINS - 1] += 1
+            else:
+                counts[column, BELOW if value < start else ABOVE if value > stop else MISSING] += 1
+    return counts

@@ -1,0 +1,1 @@
+"""HDBSCAN's spanning tree and cluster hierarchy."""

@@ -1,0 +1,1 @@
+"""Kernel density sums and the choice of a bandwidth."""

@@ -1,0 +1,1 @@
+"""Exact nearest-neighbour search, on which all four neighbour detectors are built."""

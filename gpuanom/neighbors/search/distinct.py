@@ -1,0 +1,53 @@
+"""Finding repeated rows by their hashes."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from gpuanom.core.typing import Array
+from gpuanom.device import Device
+from gpuanom.device.launch import launch
+
+
+class Distinct(NamedTuple):
+    """Distinct rows in the order of their hashes, which the order of the input does not affect."""
+
+    salt: int  # under which no two of them share a hash
+    rows: Array  # the number of one row of each kind
+    kinds: Array  # for each row, which of `rows` it equals
+    repeats: Array
+
+
+@njit(nogil=True, cache=True)
+def hash_rows(start: int, stop: int, words: Array, width: int, salt: int, hashes: Array) -> None:
+    for row in range(start, stop):
+        value = np.uint64(salt)
+        for i in range(width):
+            value = (value ^ np.uint64(words[row, i])) * np.uint64(0x9E3779B97F4A7C15)
+            value ^= value >> np.uint64(29)
+        hashes[row] = value
+
+
+def row_hashes(points: Array, salt: int, device: Device) -> Array:
+    words, hashes = points.view("u4"), device.xp.empty(len(points), "u8")
+    launch(device, hash_rows, len(points), words, words.shape[1], salt, hashes, grain=1 << 16)
+    return hashes
+
+
+def find_distinct(points: Array, device: Device, salt: int = 1) -> Distinct:
+    xp, count = device.xp, len(points)
+    hashes = row_hashes(points, salt, device)
+    order = xp.argsort(hashes)
+    hashes = hashes[order]
+    same = hashes[1:] == hashes[:-1]
+    kinds = xp.empty(count, "i4")
+    if not same.any():
+        kinds[order] = xp.arange(count, dtype="i4")
+        return Distinct(salt, order, kinds, xp.ones(count, "i4"))
+    if (points[order[1:][same]] != points[order[:-1][same]]).any():
+        return find_distinct(points, device, salt + 1)
+    opens = xp.concatenate([xp.ones(1, bool), ~same])
+    kinds[order] = xp.cumsum(opens, dtype="i4") - 1
+    starts = xp.flatnonzero(opens)
+    return Distinct(salt, order[starts], kinds, xp.diff(starts, append=count).astype("i4"))

@@ -1,1 +1,0 @@
-"""From scores to findings: reasons, triage hints, the HTML page, and metrics against labels."""

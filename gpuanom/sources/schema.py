@@ -1,0 +1,108 @@
+"""One schema for files that disagree about their columns' spelling, order and types."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from gpuanom.inputs.arrow import is_number, plain_numbers, stored_type
+
+
+@dataclass(eq=False)
+class Layout:
+    """The columns that some of a dataset's files have in common."""
+
+    schema: pa.Schema
+    pandas_index: frozenset[str]
+    spelling: dict[str, str] = field(default_factory=dict)  # the dataset's name for a column: these files' name
+
+    def type_of(self, name: str) -> pa.DataType | None:
+        return self.schema.field(self.spelling[name]).type if name in self.spelling else None
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: pa.DataType  # holds every file's values
+    is_number: bool  # in at least one file
+    is_pandas_index: bool = False
+    is_partition: bool = False
+    is_mixed: bool = False  # whether files disagree about its type
+
+
+def pandas_index(schema: pa.Schema) -> frozenset[str]:
+    try:
+        entries = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
+    except (KeyError, ValueError):
+        return frozenset()
+    return frozenset(entry for entry in entries if isinstance(entry, str))  # a range index is not stored
+
+
+def unify(layouts: Counter[Layout]) -> dict[str, Column]:
+    """The dataset's columns, in the order and spelling of the most files. Fills in each layout's `spelling`."""
+    # Names that differ only by case are one column, unless some file holds both.
+    clashes = {
+        folded
+        for layout in layouts
+        for folded, count in Counter(name.casefold() for name in layout.schema.names).items()
+        if count > 1
+    }
+    holders: dict[str, list[tuple[Layout, pa.Field]]] = defaultdict(list)
+    for layout, _ in layouts.most_common():
+        for stored in layout.schema:
+            holders[stored.name if stored.name.casefold() in clashes else stored.name.casefold()].append(
+                (layout, stored)
+            )
+    columns = {}
+    for found in holders.values():
+        name, kinds = found[0][1].name, {stored.type for _, stored in found} - {pa.null()}
+        for layout, stored in found:
+            layout.spelling[name] = stored.name
+        is_index = all(stored.name in layout.pandas_index for layout, stored in found)
+        columns[name] = Column(name, common_type(kinds), any(map(is_number, kinds)), is_index, is_mixed=len(kinds) > 1)
+    return columns
+
+
+def common_type(kinds: set[pa.DataType]) -> pa.DataType:
+    kinds = {stored_type(kind) for kind in kinds}
+    if len(kinds) <= 1:
+        return kinds.pop() if kinds else pa.null()
+    try:
+        schemas = [pa.schema({"": kind}) for kind in sorted(kinds, key=str)]
+        common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return pa.float64() if all(map(is_number, kinds)) else pa.string()
+    # Arrow's choice of precision can be too small for an integer.
+    return pa.decimal128(38, common.scale) if pa.types.is_decimal128(common) else common
+
+
+def partition_columns(partitions: Iterable[dict[str, str | None]]) -> dict[str, Column]:
+    values: dict[str, set[str | None]] = defaultdict(set)
+    for partition in partitions:
+        for key, value in partition.items():
+            values[key].add(value)
+    kinds = {key: _partition_type(pa.array(list(texts), pa.string())) for key, texts in values.items()}
+    return {key: Column(key, kind, is_number(kind), is_partition=True) for key, kind in kinds.items()}
+
+
+def _partition_type(texts: pa.Array) -> pa.DataType:
+    for kind in (pa.int64(), pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
+        try:
+            if len(texts.cast(kind).unique()) == len(texts):
+                return kind
+        except pa.ArrowInvalid:
+            continue
+    return pa.string()
+
+
+def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """One file's values in the dataset's type for their column."""
+    if values.type == kind:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
+    if kind == pa.string() and pa.types.is_nested(values.type):
+        return pa.array([None if value is None else str(value) for value in values.to_pylist()], kind)
+    return (plain_numbers(values) if pa.types.is_floating(kind) else values).cast(kind)

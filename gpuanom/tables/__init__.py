@@ -1,1 +1,0 @@
-"""Parquet datasets: finding files, one schema, column roles, filtering, sampling, reading and writing."""
