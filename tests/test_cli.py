@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 import gpuanom
 from gpuanom import device
 from gpuanom.cli import app, options
+from gpuanom.cli.flags import with_flags
 from tests.jobs.lakes import run, scores_in, thirds, trips, write
 
 
@@ -53,3 +54,23 @@ def test_several_gpus_make_a_cluster_the_default(monkeypatch):
     monkeypatch.setattr(device, "gpu_count", lambda: 2)
     chosen = [options.placement(*given)["cluster"] for given in (("auto", None), ("cpu", None), ("auto", "none"))]
     assert chosen == ["cuda", None, "none"]
+
+
+@pytest.mark.parametrize(
+    ("command", "message", "expected"),
+    [
+        ("score", "`params`, `reference_rows`, `storage_options`", "--param, --reference-rows, --storage-option"),
+        ("score", 'Pass `cluster="none"` or `overwrite=True`.', "Pass --cluster none or --overwrite."),
+        ("score", "`report=False`, then `gpuanom.fit`", "--no-report, then gpuanom fit"),
+        ("score", "The job's `where` is '`top` > 1'; `top`", "The job's --where is '`top` > 1'; --top"),
+        ("fit", "`top` and `n_estimators`", "`top` and `n_estimators`"),
+        ("evaluate", "`detectors`, `detector`, `max_rows`", "--detector, --detector, --max-rows"),
+    ],
+)
+def test_keywords_become_the_running_commands_flags(command, message, expected):
+    said(command, "--help")
+    assert with_flags(message) == expected
+
+
+def test_the_commands_errors_name_flags(lake, tmp_path):
+    assert "Error: --top must be" in run("score", lake, "-o", tmp_path / "out", "--top", "-1").stderr

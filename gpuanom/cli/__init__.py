@@ -9,6 +9,7 @@ import typer
 from gpuanom.cli.bench import bench
 from gpuanom.cli.demo import demo
 from gpuanom.cli.evaluate import evaluate
+from gpuanom.cli.flags import use_flags_of, with_flags
 from gpuanom.cli.inspect import inspect
 from gpuanom.cli.jobs import fit, score
 from gpuanom.errors import GpuanomError
@@ -27,14 +28,16 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Find the anomalies in very large Parquet tables, on GPUs and CPUs."""
+    use_flags_of(context.command.commands[context.invoked_subcommand].params)  # type: ignore[attr-defined]
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *where, **line: f"Note: {message}\n"
+    warnings.formatwarning = lambda message, *where, **line: f"Note: {with_flags(str(message))}\n"
     try:
         app(prog_name="gpuanom")
     except (GpuanomError, ValueError, OSError) as error:  # scikit-learn reports a bad parameter as a ValueError
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {with_flags(str(error))}")

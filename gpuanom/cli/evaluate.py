@@ -6,6 +6,7 @@ from typer import BadParameter, Option
 
 import gpuanom
 from gpuanom.cli import options as o
+from gpuanom.cli.flags import with_flags
 
 
 def evaluate(
@@ -52,7 +53,7 @@ def evaluate(
         device=device, storage_options=storage, progress=True, **fitting,
     )  # fmt: skip
     for line in evaluation.lines():
-        say(line)
+        say(with_flags(line))
     if csv:
         with Location.of(csv, storage).replacing() as target:
             write_csv(evaluation.runs, target)

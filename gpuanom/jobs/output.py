@@ -50,12 +50,14 @@ class Output:
         self.resumes = self._earlier is not None and not is_finished and self._earlier["identity"] == self.identity
         self.only_needs_publishing = self.resumes and (folder / MANIFEST).exists()
         if is_finished and not overwrite:
-            raise OutputError(f"{folder} holds a finished job. Replace it with --overwrite, or choose another folder.")
+            raise OutputError(
+                f"{folder} holds a finished job. Pass `overwrite` to replace it, or choose another folder."
+            )
         if self._earlier and self._earlier["identity"] and not (self.resumes or overwrite):
             changed = [key for key, value in self.identity.items() if self._earlier["identity"].get(key) != value]
             raise OutputError(
                 f"{folder} holds an unfinished job, and this one differs in: {', '.join(changed)}. "
-                "Repeat that job's command to resume it, or start afresh with --overwrite."
+                "Repeat that job to resume it, or pass `overwrite` to start afresh."
             )
         self._refuse_foreign_files()
 

@@ -116,7 +116,7 @@ def score(
         Whether to show a progress bar.
     """
     if not (isinstance(top, Integral) and 0 <= top <= MOST_TOP_ROWS):
-        raise InputError(f"--top must be a whole number from 0 to {MOST_TOP_ROWS:,}, not {top!r}.")
+        raise InputError(f"`top` must be a whole number from 0 to {MOST_TOP_ROWS:,}, not {top!r}.")
     fitting, saved = FitOptions.of(options), _saved_model(model, options, storage_options)
     fitting.new_detector(device)
     if device == "cuda" and client is None and cluster in (None, "none"):
@@ -205,7 +205,7 @@ class _Job:
 
         self.executor.run(score_unit, work, todo, on_result, on_rows)
         if self.dataset.where is None and tally.total(ROWS) != work.n_rows:
-            raise OutputError(f"{work.n_rows:,} rows were read but {tally.total(ROWS):,} written; use --overwrite.")
+            raise OutputError(f"{work.n_rows:,} rows were read but {tally.total(ROWS):,} written. Pass `overwrite`.")
         return tally, len(todo)
 
 
@@ -213,17 +213,17 @@ def _saved_model(model: TableModel | Url | None, options: dict[str, Any], storag
     if model is None:
         return None
     if options:
-        flags = ", ".join(f"--{name.replace('_', '-').replace('params', 'param')}" for name in options)
-        raise InputError(f"{flags} cannot change a saved model. Leave out --model, or refit with gpuanom fit.")
+        given = ", ".join(f"`{name}`" for name in options)
+        raise InputError(f"{given} cannot change a saved model. Leave out `model`, or refit with `gpuanom.fit`.")
     loaded = catalog.load(model, "auto", storage_options) if isinstance(model, str | os.PathLike) else model
     if not isinstance(loaded, TableModel):
-        raise InputError(f"A job needs a table model from gpuanom fit, not a bare {type(loaded).__name__}.")
+        raise InputError(f"A job needs a table model from `gpuanom.fit`, not a bare {type(loaded).__name__}.")
     return model_file.encode(loaded.to_state())
 
 
 def _kept_columns(dataset: Dataset, keep: list[str]) -> list[str]:
     """Without partition keys: the output's folders carry those, and readers refuse a key that is in both places."""
-    names = list(dataset.columns) if keep == ["all"] else matching(keep, list(dataset.columns), "--keep")
+    names = list(dataset.columns) if keep == ["all"] else matching(keep, list(dataset.columns), "`keep`")
     return [name for name in names if not dataset.columns[name].is_partition]
 
 
@@ -234,5 +234,5 @@ def _storage_errors(folder: Location) -> Iterator[None]:
         yield
     except OSError as error:
         raise OutputError(
-            f"Cannot write to {folder}: {error}. Once that is mended, the same command resumes."
+            f"Cannot write to {folder}: {error}. Once that is fixed, run the job again to resume it."
         ) from error

@@ -101,7 +101,7 @@ def test_overwrite_removes_only_what_the_earlier_job_wrote(lake, tmp_path):
     job(lake, out, report=True)
     (out / "notes.txt").write_text("mine")
     before = files_in(out)
-    for options, message in [({}, "finished job"), ({"overwrite": True, "columns": ["x"]}, "--columns")]:
+    for options, message in [({}, "finished job"), ({"overwrite": True, "columns": ["x"]}, r"columns.? names")]:
         with pytest.raises(gpuanom.GpuanomError, match=message):
             job(lake, out, **options)
     (out / "scores" / "k=2" / "mine.parquet").write_text("mine")
