@@ -1,4 +1,4 @@
-"""The one definition of a threshold's quantile, so that memory and Dask agree to the last bit."""
+"""Quantiles and flagging thresholds, defined once so that arrays and Dask collections agree to the last bit."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def neighbouring_ranks(count: int, fraction: float) -> tuple[int, int, float]:
-    """The two ranks that a quantile lies between, and how far along it lies."""
+    """The two ranks that a quantile lies between, and its share of the way from the first to the second."""
     place = fraction * (count - 1)
     return math.floor(place), math.ceil(place), place - math.floor(place)
 
@@ -16,7 +16,7 @@ def interpolate(low: float, high: float, share: float) -> float:
 
 
 def virtual_row_count(weights: np.ndarray) -> int:
-    """How many rows the weights stand for. Whole weights are counts of repeats."""
+    """The number of rows that the weights stand for. Whole-number weights are counts of repeats."""
     return min(max(round(float(weights.sum())), int(np.count_nonzero(weights))), 2**52)
 
 
@@ -31,3 +31,40 @@ def weighted_quantile(values: np.ndarray, fraction: float, weights: np.ndarray |
     ends = np.cumsum(weights[order])
     first, second = values[order[np.searchsorted(ends, (np.array([low, high]) + 0.5) * (ends[-1] / count))]]
     return interpolate(first, second, share)
+
+
+def flagging_threshold(scores: np.ndarray, contamination: float, weights: np.ndarray | None = None) -> float:
+    """The score above which about the share `contamination` of the rows lie. `scores` must hold no NaN.
+
+    This is the quantile at `1 - contamination`, so a contamination of 0 gives the largest score. If the quantile
+    falls inside a block of tied scores and `flags_tied_rows` says so, the threshold moves below that block.
+    """
+    if weights is not None:
+        scores, weights = scores[weights > 0], weights[weights > 0]
+    if not contamination:
+        return float(scores.max())
+    cut = weighted_quantile(scores, 1 - contamination, weights)
+    sides = scores < cut, scores == cut, scores > cut
+    if weights is None:
+        counts = [float(np.count_nonzero(side)) for side in sides]
+    else:
+        counts = [float(weights[side].sum() / (weights.sum() / virtual_row_count(weights))) for side in sides]
+    return halfway_below(cut, scores[sides[0]].max()) if flags_tied_rows(contamination, *counts) else cut
+
+
+def flags_tied_rows(contamination: float, below: float, tied: float, above: float) -> bool:
+    """Whether to flag the rows that tie at the quantile, given how many rows lie below, at and above it.
+
+    They are flagged if that brings the flagged count nearer, as a ratio, to the wanted count. That is always so when
+    no row lies above them. They are not if no row lies below them, or if they are the ordinary majority.
+    """
+    count = below + tied + above
+    if tied <= 1 or not below or (above and tied > count / 2):
+        return False
+    return above * (above + tied) < (contamination * count) ** 2
+
+
+def halfway_below(score: float, next_lower: float) -> float:
+    """A threshold that flags `score` and not `next_lower`, even if they are adjacent floats or `score` is infinite."""
+    middle = next_lower / 2 + score / 2
+    return float(middle if next_lower <= middle < score else next_lower)

@@ -15,7 +15,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpuanom.core import model_file
 from gpuanom.core.model_file import State
-from gpuanom.core.quantiles import weighted_quantile
+from gpuanom.core.quantiles import flagging_threshold
 from gpuanom.core.threads import thread_limit
 from gpuanom.core.typing import Array
 from gpuanom.detector.batches import map_batches
@@ -47,7 +47,7 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
     _cached: DeviceCache  # of whatever is derived from the fit
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "contamination": [StrOptions({"auto"}), Interval(Real, 0, 0.5, closed="right")],
+        "contamination": [StrOptions({"auto"}), Interval(Real, 0, 0.5, closed="both")],
         "device": [StrOptions(set(DEVICES))],
         "n_jobs": [None, Interval(Integral, 1, None, closed="left"), Interval(Integral, None, -1, closed="right")],
     }
@@ -83,6 +83,16 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
     def _training_scores(self, X: Any, rows: Rows) -> Any:
         """Anomaly scores of the rows just fitted: an array, or a Dask collection if `X` is one."""
         return self._apply(X if is_dask(X) else rows, "anomaly_score", wrap=False)
+
+    def _contamination_threshold(self, scores: Any, weights: np.ndarray | None) -> float:
+        """The anomaly score above which the share `contamination` of the training scores lie."""
+        if not is_dask(scores):
+            return flagging_threshold(to_host(scores), float(self.contamination), weights)
+        if weights is not None:
+            raise InputError("`sample_weight` cannot be combined with a `contamination` on a Dask collection.")
+        from gpuanom.inputs.dask.quantile import exact_threshold
+
+        return exact_threshold(scores, float(self.contamination))
 
     def batch_rows(self, rows: Rows, device: Device) -> int:
         """Rows a batch: few enough for the cache on the CPU, enough to hide a launch on a GPU."""
@@ -149,7 +159,7 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
             self._fit(rows, device, weights)
             self.offset_ = -self._auto_threshold()
             if self.contamination != "auto":
-                self.offset_ = -_quantile(self._training_scores(X, rows), 1 - float(self.contamination), weights)
+                self.offset_ = -self._contamination_threshold(self._training_scores(X, rows), weights)
         return self
 
     @contextmanager
@@ -257,16 +267,6 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "offset_")
-
-
-def _quantile(scores: Any, fraction: float, weights: np.ndarray | None) -> float:
-    if not is_dask(scores):
-        return weighted_quantile(to_host(scores), fraction, weights)
-    if weights is not None:
-        raise InputError("sample_weight cannot be combined with a contamination on a Dask collection.")
-    from gpuanom.inputs.dask.quantile import exact_quantile
-
-    return exact_quantile(scores, fraction)
 
 
 def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:

@@ -27,6 +27,7 @@ METRIC = StrOptions(set(METRICS))
 
 _EXPLAINING_NEIGHBORS = 20
 _FENCE_SAMPLE = 4096
+_TIE_MARGIN = 1e-5
 
 
 def _for_novelties(detector: "NeighborDetector") -> bool:
@@ -195,7 +196,9 @@ class NeighborDetector(Detector):
         if not finite.any():
             return float(np.finfo("f8").max)
         low, high = np.quantile(scores[finite], [0.25, 0.75], weights=weights[finite], method="inverted_cdf")
-        return min(float(high) + 1.5 * (float(high) - float(low)), float(np.finfo("f8").max))
+        # Where the quartiles tie, as on a regular grid, rounding alone must not put a row past the fence.
+        margin = max(1.5 * (float(high) - float(low)), _TIE_MARGIN * abs(float(high)))
+        return min(float(high) + margin, float(np.finfo("f8").max))
 
     def _point_weights(self) -> np.ndarray | None:
         """The weight of each point, unless all are equal."""

@@ -165,20 +165,21 @@ class KernelDensity(NeighborDetector):
     def _point_weights(self) -> np.ndarray | None:
         return super()._point_weights() if self._weights is None else self._weights
 
-    def _training_scores(self, X: Any, rows: Rows) -> np.ndarray:
-        return self._reached_scores()
+    def _contamination_threshold(self, scores: Any, weights: np.ndarray | None) -> float:
+        """Always finite, so that a row of zero density is always flagged."""
+        return min(super()._contamination_threshold(scores, weights), self._worst_finite_score())
 
-    def _reached_scores(self) -> np.ndarray:
-        """Finite, since an infinite threshold would flag not even the rows of zero density."""
+    def _worst_finite_score(self) -> float:
+        """The largest training score. If that is infinite, a finite score that no reached row exceeds."""
         scores = self.training_scores_
-        return np.minimum(scores, scores.max(where=np.isfinite(scores), initial=self._auto_threshold()))
+        return float(min(scores.max(), scores.max(where=np.isfinite(scores), initial=self._auto_threshold())))
 
     def rank_matrix(self, X: Array, device: Device) -> Array:
         """A row that a compact kernel does not reach comes after every row that it does, by its distance."""
         xp, scores = device.xp, super().rank_matrix(X, device)
         if len(unreached := xp.flatnonzero(xp.isinf(scores))):
             gaps = self._explain(X[unreached], device, leave_out_match=True) / self.bandwidth_
-            worst = self._cached(device, "worst", lambda: float(self._reached_scores().max()))
+            worst = self._cached(device, "worst", self._worst_finite_score)
             scores[unreached] = worst + _UNREACHED_MARGIN + xp.log1p(xp.sqrt(sum_columns(gaps * gaps)))
         return scores
 

@@ -131,14 +131,13 @@ def test_wrong_columns_fail_at_once():
             model.predict(data)
 
 
-@given(st.lists(st.floats(allow_nan=False, min_value=-1e300) | st.just(1.0), min_size=1), st.floats(0.5, 1), st.data())
+@given(st.lists(st.floats(allow_nan=False, min_value=-1e300) | st.just(1.0), min_size=1), st.floats(0, 0.5), st.data())
 def test_the_quantile_is_exact_with_few_bins(values, fraction, data):
     values = np.array(values * 3) * np.repeat([1, 1 - 2e-16, 0.5], len(values))
     with pytest.MonkeyPatch.context() as patch, dask.config.set(scheduler="sync"):
         patch.setattr(quantile, "MOST_BINS", 8)
-        found = quantile.exact_quantile(da.from_array(values, data.draw(st.integers(1, 20))), fraction)
-    assert found == gpuanom.core.quantiles.weighted_quantile(values, fraction)
-    assert not np.isfinite(values).all() or found == pytest.approx(np.quantile(values, fraction))
+        found = quantile.exact_threshold(da.from_array(values, data.draw(st.integers(1, 20))), fraction)
+    assert found == gpuanom.core.quantiles.flagging_threshold(values, fraction)
 
 
 @needs_gpu

@@ -1,4 +1,4 @@
-"""The exact quantile of a Dask collection, in bounded memory.
+"""The exact flagging threshold of a Dask collection of scores, in bounded memory.
 
 Floats become integers of the same order. A pass counts the values by those integers' leading bits, using as
 many bits as keep the histogram small; the next pass looks only inside the bins that hold the quantile.
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import dask
 import numpy as np
+from dask.delayed import Delayed
 
-from gpuanom.core.quantiles import interpolate, neighbouring_ranks
+from gpuanom.core.quantiles import flags_tied_rows, halfway_below, interpolate, neighbouring_ranks
 from gpuanom.device import to_host
 from gpuanom.inputs.dask.collections import blocks_of
 
@@ -24,30 +25,48 @@ class _Histogram(NamedTuple):
     counts: np.ndarray
 
 
-def exact_quantile(values: Any, fraction: float) -> float:
-    blocks, low, high = blocks_of(values), -(2**63), 2**63 - 1
-    histogram = _histogram(blocks, low, high)
-    *ranks, share = neighbouring_ranks(int(histogram.counts.sum()), fraction)
+class _Tie(NamedTuple):
+    """All the rows that share one score."""
+
+    score: float
+    below: int  # the number of rows with a lower score
+    tied: int
+
+
+def exact_threshold(scores: Any, contamination: float) -> float:
+    """`flagging_threshold` of the scores in a Dask array or series."""
+    blocks = blocks_of(scores)
+    overview = _histogram(blocks, -(2**63), 2**63 - 1)
+    total = int(overview.counts.sum())
+    *ranks, share = neighbouring_ranks(total, 1 - contamination)
+    low, high = _at_ranks(blocks, overview, ranks)
+    cut = interpolate(low.score, high.score, share)
+    for score, below, tied in (low, high):
+        if score == cut and flags_tied_rows(contamination, below, tied, total - below - tied):
+            return halfway_below(cut, _at_ranks(blocks, overview, [below - 1])[0].score)
+    return cut
+
+
+def _at_ranks(blocks: list[Delayed], histogram: _Histogram, ranks: list[int]) -> list[_Tie]:
+    """The scores at these ascending ranks, starting from a histogram of all the scores."""
     skipped = 0
     while True:
-        first, last = np.searchsorted(np.cumsum(histogram.counts), np.array(ranks) - skipped, "right")
+        found = np.searchsorted(np.cumsum(histogram.counts), np.array(ranks) - skipped, "right")
+        belows = [skipped + int(histogram.counts[:index].sum()) for index in found]
         if not histogram.shift:
-            below, above = _flipped(histogram.bins[[first, last]]).view(np.float64)
-            return interpolate(below, above, share)
-        skipped += int(histogram.counts[:first].sum())
-        low, high = (
-            int(histogram.bins[first]) << histogram.shift,
-            ((int(histogram.bins[last]) + 1) << histogram.shift) - 1,
-        )
-        histogram = _histogram(blocks, low, high)
+            scores = _flipped(histogram.bins[found]).view(np.float64)
+            return list(map(_Tie, scores.tolist(), belows, histogram.counts[found].tolist()))
+        first, last = histogram.bins[found[[0, -1]]].tolist()
+        skipped = belows[0]
+        histogram = _histogram(blocks, first << histogram.shift, ((last + 1) << histogram.shift) - 1)
 
 
 def _flipped(bits: np.ndarray) -> np.ndarray:
-    """Between a float's bits and an integer that sorts as the float does, in either direction."""
+    """Convert a float's bits to an integer that sorts as the float does, or convert back."""
     return bits ^ ((bits >> 63) & (2**63 - 1))
 
 
-def _histogram(blocks: list[Any], low: int, high: int) -> _Histogram:
+def _histogram(blocks: list[Delayed], low: int, high: int) -> _Histogram:
     parts = [dask.delayed(_of_block)(block, low, high, MOST_BINS) for block in blocks]
     while len(parts) > 1:
         parts = [dask.delayed(_merged)(MOST_BINS, *parts[at : at + _FAN_IN]) for at in range(0, len(parts), _FAN_IN)]
@@ -55,7 +74,8 @@ def _histogram(blocks: list[Any], low: int, high: int) -> _Histogram:
 
 
 def _of_block(block: Any, low: int, high: int, most_bins: int) -> _Histogram:
-    keys = _flipped(np.ascontiguousarray(to_host(getattr(block, "values", block))).view(np.int64))
+    scores = to_host(getattr(block, "values", block)) + 0.0  # turns -0.0 into 0.0, so that the two tie
+    keys = _flipped(scores.view(np.int64))
     keys = np.sort(keys[(keys >= low) & (keys <= high)])
     return _coarsened(0, keys, np.ones(len(keys), np.int64), most_bins)
 

@@ -1,0 +1,114 @@
+"""Flagging thresholds and fences."""
+
+import dask.array as da
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuanom import GLOSH, ExtendedIsolationForest, IsolationForest, KernelDensity, LocalOutlierFactor, NeighborDistance
+from gpuanom.core.fences import fence
+from gpuanom.core.quantiles import flagging_threshold
+from gpuanom.inputs.dask.quantile import exact_threshold
+
+
+def test_without_ties_the_threshold_is_the_quantile(rng):
+    scores = rng.random(1001)
+    for contamination in (0, 1e-6, 0.01, 0.1234, 0.5):
+        assert flagging_threshold(scores, contamination) == pytest.approx(np.quantile(scores, 1 - contamination))
+
+
+@pytest.mark.parametrize(
+    ("counts", "contamination", "expected"),
+    [
+        ({1: 980, 3: 20}, 0.01, 2),  # the strangest rows tie
+        ({1: 980, np.inf: 20}, 0.01, 1),
+        ({1: 980, np.nextafter(1, 2): 20}, 0.01, 1),
+        ({1: 980, 3: 20}, 0, 3),
+        ({1: 980, 3: 18, 4: 2}, 0.01, 2),  # 20 is nearer to 10 than 2 is
+        ({1: 980, 3: 12, 4: 8}, 0.01, 3),  # 8 is nearer than 20
+        ({3: 1000}, 0.01, 3),
+        ({3: 400, 4: 1}, 0.5, 3),
+        ({1: 5, 3: 994, 4: 1}, 0.1, 3),  # the majority is not flagged
+    ],
+)
+def test_tied_scores(counts, contamination, expected):
+    values, weights = np.array(list(counts), float), np.array(list(counts.values()))
+    scores = values.repeat(weights)
+    assert flagging_threshold(scores, contamination) == expected
+    assert flagging_threshold(np.append(values, 9), contamination, np.append(weights, 0.0)) == expected
+    assert exact_threshold(da.from_array(scores, 300), contamination) == expected
+
+
+@given(st.lists(st.sampled_from([-0.0, 0.0, 1, 2, 2.5, 7, np.inf]), min_size=1, max_size=40), st.floats(0, 0.5))
+def test_arrays_weights_and_dask_agree(scores, contamination):
+    scores = np.array(scores, float)
+    threshold, (values, weights) = flagging_threshold(scores, contamination), np.unique(scores, return_counts=True)
+    assert threshold == flagging_threshold(values, contamination, weights.astype(float))
+    assert threshold == exact_threshold(da.from_array(scores, 15), contamination)
+    assert (scores > threshold).any() or len(values) == 1 or contamination < 1e-9
+
+
+@pytest.mark.parametrize("kind", [IsolationForest, ExtendedIsolationForest, LocalOutlierFactor])
+@pytest.mark.parametrize("contamination", [0.01, "auto"])
+def test_estimators_flag_rows_that_tie_at_the_top(kind, contamination, rng):
+    X = rng.standard_normal((2000, 3))
+    X[:40] = -9999
+    seed = {} if kind is LocalOutlierFactor else {"random_state": 0}
+    assert (kind(contamination=contamination, **seed).fit_predict(X)[:40] == -1).all()
+
+
+@pytest.mark.parametrize("kind", [IsolationForest, LocalOutlierFactor, KernelDensity, GLOSH, NeighborDistance])
+def test_contamination_zero_flags_only_rows_stranger_than_all(kind, rng):
+    X = rng.random((300, 3))
+    options = {"tail_guard": True, "random_state": 0} if kind is IsolationForest else {}
+    detector = kind(contamination=0, **options)
+    assert (detector.fit_predict(X) == 1).all()
+    assert detector.set_params(**{} if options else {"novelty": True}).predict([[50, 50, 50]]) == -1
+
+
+@pytest.mark.parametrize("kind", [GLOSH, NeighborDistance])
+def test_rounding_on_a_regular_grid_flags_nothing(kind):
+    X = np.arange(1000)[:, None] * 0.1
+    assert (kind().fit_predict(X)[20:-20] == 1).all()
+
+
+HONEST = {
+    "normal": lambda rng, n: rng.normal(50, 5, n),
+    "exponential": lambda rng, n: rng.exponential(1, n),
+    "lognormal": lambda rng, n: rng.lognormal(0, 1, n),
+    "boolean": lambda rng, n: rng.random(n) < 0.01,
+    "counts": lambda rng, n: rng.poisson(0.05, n),
+    "mostly zero": lambda rng, n: np.where(rng.random(n) < 0.01, rng.uniform(1, 10, n), 0),
+}
+
+
+@pytest.mark.parametrize("kind", HONEST)
+@pytest.mark.parametrize("count", [3, 10, 50, 1000, 50_000])
+def test_honest_values_lie_inside_the_fence(kind, count, rng):
+    column = HONEST[kind](rng, count).astype(float)
+    center = np.median(column)
+    assert (np.abs(column - center) > fence(column, center)).sum() <= count // 20_000
+
+
+@pytest.mark.parametrize(("count", "bad", "value"), [(100_000, 10, 10), (10_000, 300, -9999), (60, 1, 10), (8, 1, 1e3)])
+def test_bad_values_in_the_sample_do_not_set_their_own_fence(count, bad, value, rng):
+    column = rng.standard_normal(count)
+    column[:bad] = value
+    assert np.abs(column[bad:]).max() < fence(column, 0.0) < abs(value)
+
+
+@given(st.lists(st.floats(), max_size=60), st.floats(allow_nan=False, allow_infinity=False))
+@pytest.mark.filterwarnings("error")
+def test_a_fence_is_finite_and_zero_only_for_a_constant_column(values, center):
+    column = np.array(values, float)
+    found = fence(column, center)
+    assert np.isfinite(found) and (found > 0) == (column[np.isfinite(column)] != center).any()
+
+
+def test_the_tail_guard_starts_at_the_fence(rng):
+    X = rng.standard_normal((2001, 1))
+    center = np.median(X)
+    new = center + fence(X[:, 0], center) * np.array([[0.999], [2]])
+    guarded, plain = (IsolationForest(tail_guard=on, random_state=0).fit(X).anomaly_score(new) for on in (True, False))
+    np.testing.assert_allclose(guarded, plain ** [1, 0.5], rtol=1e-6)
