@@ -1,36 +1,72 @@
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gpuanom.device import choice, gpu_count
-from tests.emulator import EmulatedGpu
+from tests import emulator
 
-# numba-cuda looks for this name, which NumPy 2.5 removed.
-if "row_stack" not in vars(np):
-    np.row_stack = np.vstack
+# This comes before gpuanom is imported, since it asks the driver only once.
+if sys.platform == "linux" and emulator.visible_driver() is None:
+    emulator.install()
+
+from gpuanom.device import choice, choose_device, gpu_count, kernels
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-needs_gpu = pytest.mark.skipif(not gpu_count(), reason="needs a GPU")
+IS_EMULATED = emulator.visible_driver() == "emulated"
+needs_gpu = pytest.mark.gpu
+needs_emulator = pytest.mark.skipif(not IS_EMULATED, reason="needs the emulated GPU")
+
+
+def needs_hardware(test):
+    return needs_gpu(pytest.mark.skipif(IS_EMULATED, reason="needs a real GPU")(test))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m gpu` selects every test that asks for the GPU."""
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker(needs_gpu)
+        if item.get_closest_marker("gpu") and not gpu_count():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def no_gpu_open_yet():
+    """device="auto" prefers a GPU that is open, so each test starts and ends like a new process, with none."""
+    choice._processes[-1] = choice._Process()
+    yield
+    choice._processes[-1] = choice._Process()
 
 
 @pytest.fixture
-def emulated(monkeypatch):
-    """Makes device="cuda" mean the emulator, which is returned."""
-    gpu = EmulatedGpu()
-    monkeypatch.setattr(choice, "open_gpu", lambda: gpu)
-    return gpu
+def gpu():
+    """The GPU, real or emulated. Changes to its attributes last for one test."""
+    return choose_device("cuda")
 
 
-@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the kernels that were launched."""
+    names, launch = [], kernels.Kernel.__call__
+
+    def recording(kernel, *arguments, **options):
+        launch(kernel, *arguments, **options)
+        names.append(kernel._name)
+
+    monkeypatch.setattr(kernels.Kernel, "__call__", recording)
+    return names
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
-    """The value for `device=` that runs on each kind of device in turn."""
-    if request.param == "emulated":
-        request.getfixturevalue("emulated")
-    return "cpu" if request.param == "cpu" else "cuda"
+    """Each value for `device=` in turn."""
+    return request.param
 
 
 @pytest.fixture

@@ -6,13 +6,14 @@ import pytest
 from gpuanom.core.threads import parallel_map, pipelined, prefetched, thread_count, thread_limit
 
 
-def test_the_launcher_holds_arguments_to_the_signature(emulated):
+def test_the_launcher_holds_arguments_to_the_signature(gpu, launched):
     defines = dict(T=np.dtype("f4"), ORDER=1, GUARD=False, ROWS=32, THREADS=32, CUTS=0, SPILL=False)
-    kernel = emulated.kernel("forest/linked.cu", "score_linked", **defines)
-    for X, message in [(np.zeros(4), "needs float32"), (np.zeros(8, "f4")[::2], "contiguous"), ([0], "on the device")]:
+    kernel = gpu.kernel("forest/linked.cu", "score_linked", **defines)
+    wide, strided, on_host = gpu.xp.zeros(4), gpu.xp.zeros(8, "f4")[::2], np.zeros(4, "f4")
+    for X, message in [(wide, "needs float32"), (strided, "contiguous"), (on_host, "on the device")]:
         with pytest.raises(TypeError, match=message):
             kernel(1, 32, X, *[0] * 11)
-    assert not emulated.launched
+    assert not launched
 
 
 def test_nested_parallel_calls_finish_in_order():

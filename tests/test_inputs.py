@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 from gpuanom import IsolationForest
 from gpuanom.core.threads import thread_limit
 from gpuanom.detector.batches import map_batches
-from gpuanom.device import CPU, choice, gpu_count
-from gpuanom.errors import DeviceError
+from gpuanom.device import CPU
 from gpuanom.inputs import MatrixRows
 from gpuanom.inputs.arrow import fill_matrix
-from tests.conftest import needs_gpu
+from tests.conftest import IS_EMULATED, needs_gpu
 
 NAMES = list("abcd")
+COPIES = 8 if IS_EMULATED else 200
 X = np.random.default_rng(0).integers(0, 100, (30_000, 4)).astype("f8")
 
 
@@ -86,6 +86,8 @@ def test_polars():
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_torch(place):
     torch = pytest.importorskip("torch")
+    if place == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch on a real GPU")
     result = scores(torch.tensor(X, device=place, requires_grad=True))
     assert result.device.type == place
     np.testing.assert_array_equal(result.cpu(), scores(X))
@@ -114,12 +116,12 @@ def test_cudf():
 def test_host_rows_stream_through_a_small_gpu():
     import cupy
 
-    big, pool = np.tile(X, (200, 1)), cupy.get_default_memory_pool()
-    forest = IsolationForest(device="cuda").fit(X)
+    big, pool = np.tile(X, (COPIES, 1)), cupy.get_default_memory_pool()
+    forest = IsolationForest(n_estimators=10, device="cuda").fit(X)
     pool.free_all_blocks()
     pool.set_limit(pool.used_bytes() + big.nbytes // 8)
     try:
-        np.testing.assert_array_equal(forest.anomaly_score(big), np.tile(forest.anomaly_score(X), 200))
+        np.testing.assert_array_equal(forest.anomaly_score(big), np.tile(forest.anomaly_score(X), COPIES))
     finally:
         pool.set_limit(0)
 
@@ -177,16 +179,6 @@ def test_importing_touches_no_gpu_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-@pytest.mark.skipif(gpu_count(), reason="needs a machine without a GPU")
-def test_asking_for_an_absent_or_unusable_gpu(monkeypatch, caplog):
-    with pytest.raises(DeviceError, match="driver"):
-        scores(X, device="cuda")
-    monkeypatch.setattr(choice, "gpu_count", lambda: 1)
-    monkeypatch.setattr(choice, "_gpu_works", choice._gpu_works.__wrapped__)
-    assert IsolationForest().fit(X).device_ == "cpu"
-    assert "present but unusable" in caplog.text and "CuPy" in caplog.text
-
-
 def test_a_batch_is_freed_without_the_garbage_collector():
     batch = X.copy()
     reference = weakref.ref(batch)
@@ -202,7 +194,7 @@ def test_a_batch_is_freed_without_the_garbage_collector():
 
 @needs_gpu
 def test_many_threads_feeding_the_gpu_do_not_share_buffers():
-    big = np.random.default_rng(0).random((30_000_000, 4), "f4")
+    big = np.random.default_rng(0).random((300_000 if IS_EMULATED else 30_000_000, 4), "f4")
     forest = IsolationForest(n_estimators=10, device="cpu").fit(big)
     expected = forest.anomaly_score(big)
     for _ in range(3):

@@ -6,17 +6,21 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 import joblib
 
 T = TypeVar("T")
 R = TypeVar("R")
+P = ParamSpec("P")
+# Reads some state of the calling thread, and returns a function that gives it to another thread.
+ThreadState = Callable[[], Callable[[], object]]
 
 _MOST_IN_FLIGHT = 4
 _limit: ContextVar[int | None] = ContextVar("thread_limit", default=None)
+_inherited: list[ThreadState] = []
 
 
 @cache
@@ -31,6 +35,24 @@ def _pool() -> ThreadPoolExecutor:
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def inherit_in_threads(state: ThreadState) -> ThreadState:
+    """Register thread-local state, such as the current GPU, that helper threads must take from their caller."""
+    _inherited.append(state)
+    return state
+
+
+def in_callers_context(function: Callable[P, R]) -> Callable[P, R]:
+    """`function` for a helper thread, where it will see this thread's context variables and its current GPU."""
+    context, setters = copy_context(), [state() for state in _inherited]
+
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        for set_state in setters:
+            set_state()
+        return context.copy().run(function, *arguments, **keywords)
+
+    return call
 
 
 def thread_count() -> int:
@@ -76,7 +98,7 @@ def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
                 failed.set()
                 raise
 
-    helpers = [_pool().submit(drain) for _ in range(threads - 1)]
+    helpers = [_pool().submit(in_callers_context(drain)) for _ in range(threads - 1)]
     try:
         drain()
     finally:
@@ -107,7 +129,7 @@ def pipelined(function: Callable[[T], R], items: Iterable[T], threads: int) -> I
         flying: deque[Future[R]] = deque()
         try:
             for item in items:
-                flying.append(pool.submit(limited, item))
+                flying.append(pool.submit(in_callers_context(limited), item))
                 if len(flying) > depth:
                     yield flying.popleft().result()
             while flying:
@@ -119,8 +141,9 @@ def pipelined(function: Callable[[T], R], items: Iterable[T], threads: int) -> I
 def prefetched(items: Iterable[T]) -> Iterator[T]:
     """Produce the next item on another thread while the caller uses this one."""
     source = iter(items)
+    produce = in_callers_context(lambda: next(source, None))
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, source, None)
+        coming = pool.submit(produce)
         while (item := coming.result()) is not None:
-            coming = pool.submit(next, source, None)
+            coming = pool.submit(produce)
             yield item

@@ -36,7 +36,7 @@ def map_batches(
 
     def compute(start: int, stop: int) -> None:
         result = function(rows.read(start, stop, device))
-        out[start:stop] = result if stays_on_gpu else device.get(result)
+        out[start:stop] = result if stays_on_gpu else device.get_staged(result)
 
     def compute_or_halve(start: int, stop: int) -> None:
         # A loop, since a closure that called itself would keep `rows` alive until the next garbage collection.

@@ -23,7 +23,11 @@ class Device:
         return to_host(array)
 
     def get(self, array: Array) -> np.ndarray:
-        """A result in host memory, by the quickest way for a batch."""
+        """`array` in ordinary host memory."""
+        return to_host(array)
+
+    def get_staged(self, array: Array) -> np.ndarray:
+        """A quicker `get` for a short-lived result: staging memory is scarce, and a forked child cannot read it."""
         return to_host(array)
 
     def staging(self, shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C") -> np.ndarray:
@@ -50,12 +54,20 @@ def pooled(shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = 
     return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize), order=order)
 
 
-def on_gpu(array: Any) -> bool:
+def on_gpu(array: object) -> bool:
+    """Whether `array` is in a GPU's memory."""
     return hasattr(array, "__cuda_array_interface__")
 
 
 def to_host(array: Array) -> np.ndarray:
-    return array.get() if on_gpu(array) else array
+    """A NumPy copy of any library's CUDA array. Anything else is returned as it is."""
+    if not on_gpu(array):
+        return array
+    if hasattr(array, "to_numpy"):  # a cuDF series, which may have nulls that CuPy would refuse
+        return array.astype("f8").to_numpy(na_value=np.nan) if array.isna().any() else array.to_numpy()
+    import cupy
+
+    return cupy.asnumpy(array)
 
 
 CPU = Device()

@@ -1,76 +1,76 @@
 """Choosing between the CPU and a GPU."""
 
-import ctypes
 import logging
 import math
+import os
 import threading
-from functools import cache
 
+from gpuanom.core.threads import thread_count
 from gpuanom.device.base import CPU, Device
+from gpuanom.device.driver import gpu_count, why_no_gpu
 from gpuanom.device.kernels import Gpu
 from gpuanom.errors import DeviceError, InputError
 
 DEVICES = ("auto", "cpu", "cuda")
-# Below this much work on one core, the CPU is done before a copy to the GPU and back.
-_WORTH_A_GPU_SECONDS = 2e-4
+# An estimate of the time to import CuPy, create a CUDA context and load the kernels.
+_START_UP_SECONDS = 1.0
+# With less work than this for one core, the CPU finishes before a copy to an open GPU and back.
+_ROUND_TRIP_CORE_SECONDS = 2e-4
 
-_opening = threading.Lock()
 logger = logging.getLogger("gpuanom")
 
 
-@cache
-def gpu_count() -> int:
-    """GPUs that the driver shows to this process. Asking creates no CUDA context and needs no CuPy."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int(0)
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    no_device, stub_library = 100, 34
-    if status not in (0, no_device, stub_library):
-        logger.warning("The NVIDIA driver is installed but fails with CUDA error %d, so no GPU is used.", status)
-    return count.value
+class _Process:
+    """What one process knows of its GPUs."""
+
+    def __init__(self) -> None:
+        self.gpus: dict[int, Gpu] = {}
+        self.has_failed = False
+        self.lock = threading.Lock()
 
 
-@cache
-def _gpu(index: int) -> Gpu:
-    from gpuanom.device.cuda import CudaGpu
-
-    return CudaGpu(index)
+# A forked child starts afresh, but keeps its parent's entry: freeing those GPUs' streams would be a CUDA call.
+_processes = [_Process()]
+os.register_at_fork(after_in_child=lambda: _processes.append(_Process()))
 
 
 def open_gpu() -> Gpu:
     """CuPy's current GPU, or a `DeviceError` that says what is missing."""
     if not gpu_count():
-        raise DeviceError("device='cuda' needs an NVIDIA GPU and its driver, and this process sees none.")
+        raise DeviceError(f"`device` is 'cuda', but there is no GPU to use. {why_no_gpu()}")
     try:
         import cupy
 
-        with _opening:  # or each of a job's threads would get a Gpu, and device copies, of its own
-            return _gpu(cupy.cuda.runtime.getDevice())
+        from gpuanom.device.cuda import CudaGpu
+
+        process, index = _processes[-1], cupy.cuda.runtime.getDevice()
+        with process.lock:  # otherwise each of a job's threads would get its own Gpu, and its own copy of the model
+            if index not in process.gpus:
+                process.gpus[index] = CudaGpu(index)
+        return process.gpus[index]
     except ImportError as error:
         raise DeviceError(f"The GPU needs CuPy: install gpuanom's cuda12 or cuda13 extra ({error}).") from error
     except Exception as error:
         raise DeviceError(f"CuPy cannot use the GPU: {error}") from error
 
 
-@cache
-def _gpu_works() -> bool:
-    if not gpu_count():
-        return False
-    try:
-        open_gpu()
-    except DeviceError as error:
-        logger.warning("A GPU is present but unusable, so the CPU does the work. %s", error)
-        return False
-    return True
-
-
 def choose_device(requested: str, core_seconds: float = math.inf) -> Device:
-    """The device for work that would keep one CPU core busy for about `core_seconds`."""
+    """The device for work that would keep one CPU core busy for about `core_seconds`.
+
+    Under "auto", a GPU is opened only for work that would take the CPU's threads longer than the start-up. Smaller
+    work leaves CUDA untouched, unless a GPU is open already.
+    """
     if requested not in DEVICES:
-        raise InputError(f"device must be one of {', '.join(DEVICES)}, not {requested!r}.")
-    if requested == "cuda" or (requested == "auto" and core_seconds > _WORTH_A_GPU_SECONDS and _gpu_works()):
+        raise InputError(f"`device` must be one of {', '.join(DEVICES)}, not {requested!r}.")
+    if requested != "auto":
+        return open_gpu() if requested == "cuda" else CPU
+    process = _processes[-1]
+    least_work = _ROUND_TRIP_CORE_SECONDS if process.gpus else _START_UP_SECONDS * thread_count()
+    if core_seconds <= least_work or process.has_failed or not gpu_count():
+        return CPU
+    try:
         return open_gpu()
-    return CPU
+    except DeviceError as error:
+        process.has_failed = True
+        logger.warning("A GPU is present but unusable, so the CPU does the work. %s", error)
+        return CPU

@@ -37,7 +37,7 @@ class CudaGpu(Gpu):
             return copy
         return cupy.asarray(array)
 
-    def get(self, array: Array) -> np.ndarray:
+    def get_staged(self, array: Array) -> np.ndarray:
         return array.get(out=self.staging(array.shape, array.dtype))
 
     def staging(self, shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C") -> np.ndarray:

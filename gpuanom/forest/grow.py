@@ -12,7 +12,7 @@ from scipy.special import ndtri
 
 from gpuanom.core.threads import parallel_ranges, thread_count
 from gpuanom.device import CPU, Device, to_host
-from gpuanom.forest.grow_tree import Beds, Rules, grow_tree
+from gpuanom.forest.grow_tree import Rules, Workspace, grow_tree
 from gpuanom.forest.trees import Trees, concatenate
 
 _NORMALS = ndtri((np.arange(4096) + 0.5) / 4096).astype(np.float32).astype(np.float64)
@@ -51,7 +51,7 @@ def grow(
         def empty(dtype: str, *shape: int) -> Any:
             return device.xp.empty((stop - start, *shape), dtype)
 
-        beds = Beds(
+        workspace = Workspace(
             device.put(keys[start:stop]),
             device.put(pools[start:stop]),
             empty("i4", 2, size),
@@ -64,12 +64,12 @@ def grow(
             empty("u2", most_splits, terms),
             empty("i4"),
         )
-        beds.members[:, 0] = device.put(np.sort(members[start:stop]))  # in order, a node's rows prefetch well
+        workspace.members[:, 0] = device.put(np.sort(members[start:stop]))  # in order, a node's rows prefetch well
         if on_gpu:
-            on_gpu(rules, beds, device)
+            on_gpu(rules, workspace, device)
         else:
-            _grow_on_cpu(rules, beds)
-        return _harvest(beds)
+            _grow_on_cpu(rules, workspace)
+        return _collect_trees(workspace)
 
     at_once = max(1, _SCRATCH_BYTES // (8 * size + most_splits * (36 + 6 * terms)))
     if on_gpu:
@@ -79,18 +79,18 @@ def grow(
     return concatenate(parallel_ranges(grow_range, len(keys), max(1, min(share, at_once // threads))))
 
 
-def _harvest(beds: Beds) -> Trees:
-    counts = to_host(beds.split_counts)
+def _collect_trees(workspace: Workspace) -> Trees:
+    counts = to_host(workspace.split_counts)
     most = int(counts.max())
     used = np.arange(most) < counts[:, None]
-    links = to_host(beds.links[:, : 2 * most + 1])
+    links = to_host(workspace.links[:, : 2 * most + 1])
     links = np.where(links < 0, links, links + (np.cumsum(counts, dtype="i4") - counts)[:, None])
-    splits = (to_host(array[:, :most])[used] for array in (beds.cuts, beds.columns, beds.weights))
+    splits = (to_host(array[:, :most])[used] for array in (workspace.cuts, workspace.columns, workspace.weights))
     return Trees(links[:, 0], links[:, 1:].reshape(len(links), most, 2)[used], *splits)
 
 
 @cache
-def _gpu_grower() -> Callable[[Rules, Beds, Device], None] | None:
+def _gpu_grower() -> Callable[[Rules, Workspace, Device], None] | None:
     try:
         import numba_cuda  # noqa: F401  # Numba's own CUDA target does not work with current drivers
 
@@ -118,6 +118,6 @@ def _sync() -> None:
 
 # Nothing here allocates, and counting references to views would cost more than the work on a row.
 @njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
-def _grow_on_cpu(rules: Rules, beds: Beds) -> None:
-    for tree in range(len(beds.keys)):
-        grow_tree(0, 1, _lowest, _rank, _sync, rules, beds, tree)
+def _grow_on_cpu(rules: Rules, workspace: Workspace) -> None:
+    for tree in range(len(workspace.keys)):
+        grow_tree(0, 1, _lowest, _rank, _sync, rules, workspace, tree)

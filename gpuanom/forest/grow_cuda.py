@@ -8,9 +8,17 @@ from numba import cuda
 from numba.extending import register_jitable
 
 from gpuanom.device import Device, on_gpu
-from gpuanom.forest.grow_tree import Beds, Rules, grow_tree
+from gpuanom.forest.grow_tree import Rules, Workspace, grow_tree
 
 _WARP, _ALL_LANES = 32, 0xFFFFFFFF
+
+# At its first launch numba-cuda imports this module, which looks up a function that NumPy 2.5 removed.
+if "row_stack" not in vars(np):
+    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        import numba.cuda.np.arrayobj  # noqa: F401
+    finally:
+        del vars(np)["row_stack"]
 
 
 @register_jitable
@@ -32,15 +40,15 @@ def _sync() -> None:
     cuda.syncwarp(_ALL_LANES)
 
 
-def grow_trees(rules: Rules, beds: Beds) -> None:
-    grow_tree(np.int64(cuda.threadIdx.x), _WARP, _lowest, _rank, _sync, rules, beds, np.int64(cuda.blockIdx.x))
+def grow_trees(rules: Rules, workspace: Workspace) -> None:
+    grow_tree(np.int64(cuda.threadIdx.x), _WARP, _lowest, _rank, _sync, rules, workspace, np.int64(cuda.blockIdx.x))
 
 
 _kernel = cuda.jit(cache=True)(grow_trees)
 
 
-def grow_on_gpu(rules: Rules, beds: Beds, device: Device) -> None:
-    """Fill `beds`. The arrays of both are on the device."""
+def grow_on_gpu(rules: Rules, workspace: Workspace, device: Device) -> None:
+    """Fill `workspace`. The arrays of both are on the device."""
 
     def for_numba(values: Any) -> Any:
         return type(values)(*(cuda.as_cuda_array(v, sync=False) if on_gpu(v) else v for v in values))
@@ -48,5 +56,5 @@ def grow_on_gpu(rules: Rules, beds: Beds, device: Device) -> None:
     device.synchronize()
     with cuda.gpus[device.xp.cuda.runtime.getDevice()], warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Grid size")  # a forest of few trees cannot fill the GPU
-        _kernel[len(beds.keys), _WARP](for_numba(rules), for_numba(beds))
+        _kernel[len(workspace.keys), _WARP](for_numba(rules), for_numba(workspace))
         cuda.default_stream().synchronize()

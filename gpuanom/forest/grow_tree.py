@@ -30,7 +30,7 @@ class Rules(NamedTuple):
     tag_mask: int  # an axis-parallel cut carries its column in these low bits where it can
 
 
-class Beds(NamedTuple):
+class Workspace(NamedTuple):
     """Inputs, scratch space and outputs; the first axis is the tree."""
 
     keys: Any
@@ -156,27 +156,32 @@ def _projection(sample: Any, row: int, columns: Any, normal: Any) -> np.float32:
 
 
 @register_jitable
-def grow_tree(lane: int, lanes: int, lowest: Any, rank: Any, sync: Any, rules: Any, beds: Any, tree: int) -> None:
-    """Grow tree `tree` of `beds` breadth first."""
-    pool, members, spans, links = beds.pools[tree], beds.members[tree], beds.spans[tree], beds.links[tree]
-    ranges, normal, cuts = beds.ranges[tree], beds.normal[tree], beds.cuts[tree]
+def grow_tree(lane: int, lanes: int, lowest: Any, rank: Any, sync: Any, rules: Any, workspace: Any, tree: int) -> None:
+    """Grow tree `tree` of `workspace` breadth first."""
+    pool, members, spans, links = (
+        workspace.pools[tree],
+        workspace.members[tree],
+        workspace.spans[tree],
+        workspace.links[tree],
+    )
+    ranges, normal, cuts = workspace.ranges[tree], workspace.normal[tree], workspace.cuts[tree]
     spans[0, 0], spans[0, 1], spans[0, 2] = 0, members.shape[1], 0
     node, splits = 0, 0
     while node <= 2 * splits:
         sync()
         start, stop, depth = spans[node, 0], spans[node, 1], spans[node, 2]
-        rows, key = members[depth % 2, start:stop], draw(beds.keys[tree], node)
+        rows, key = members[depth % 2, start:stop], draw(workspace.keys[tree], node)
         found = stop - start > 1 and depth < rules.max_depth
         if found and len(normal) == 0:
             column, cut = _axis_split(lane, lanes, lowest, rules, rows, pool, ranges, key)
             found = column >= 0
             if found:
-                beds.columns[tree, splits, 0], cuts[splits] = column, cut
+                workspace.columns[tree, splits, 0], cuts[splits] = column, cut
         elif found:
             varying = _all_ranges(lane, lanes, lowest, rules.sample, rows, pool, ranges)
             found = varying > 0
             if found and lane == 0:
-                columns, weights = beds.columns[tree, splits], beds.weights[tree, splits]
+                columns, weights = workspace.columns[tree, splits], workspace.weights[tree, splits]
                 cuts[splits] = _oblique_split(rules, pool, ranges, varying, key, columns, weights, normal)
         links[node] = splits if found else ~(stop - start)
         node += 1
@@ -184,7 +189,7 @@ def grow_tree(lane: int, lanes: int, lowest: Any, rank: Any, sync: Any, rules: A
             continue
         sync()
         left, right = np.int64(start), np.int64(stop)
-        parted, columns, cut = members[(depth + 1) % 2], beds.columns[tree, splits], cuts[splits]
+        parted, columns, cut = members[(depth + 1) % 2], workspace.columns[tree, splits], cuts[splits]
         # Marking first and moving after lets the loads of many rows overlap.
         for index in range(lane, len(rows), lanes):
             rows[index] ^= -np.int32(_projection(rules.sample, rows[index], columns, normal) > cut)
@@ -200,4 +205,4 @@ def grow_tree(lane: int, lanes: int, lowest: Any, rank: Any, sync: Any, rules: A
         spans[child, 0], spans[child, 1], spans[child, 2] = start, left, depth + 1
         spans[child + 1, 0], spans[child + 1, 1], spans[child + 1, 2] = left, stop, depth + 1
         splits += 1
-    beds.split_counts[tree] = splits
+    workspace.split_counts[tree] = splits

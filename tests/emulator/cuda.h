@@ -76,7 +76,19 @@ static Status run_block(unsigned threads, unsigned shared_bytes, char* stacks) {
   return OK;
 }
 
-static Status launch(unsigned blocks, unsigned threads, unsigned shared_bytes, void (*kernel)()) {
+// CuPy compiles with -ftz=true, under which float arithmetic takes a denormal for zero.
+struct FlushDenormals {
+#ifdef __x86_64__
+  unsigned before = __builtin_ia32_stmxcsr();
+  FlushDenormals(bool on) { __builtin_ia32_ldmxcsr(before | (on ? 0x8040 : 0)); }
+  ~FlushDenormals() { __builtin_ia32_ldmxcsr(before); }
+#else
+  FlushDenormals(bool on) {}
+#endif
+};
+
+static Status launch(unsigned blocks, unsigned threads, unsigned shared_bytes, bool flushes, void (*kernel)()) {
+  FlushDenormals mode(flushes);
   static char* stacks = (char*)malloc(1024 * STACK_BYTES);
   body = kernel, gridDim.x = blocks, blockDim.x = threads;
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
@@ -98,7 +110,7 @@ template <class To, class From> To bits(From from) {
   return to;
 }
 
-// Every lane's value. Two buffers take turns, so one barrier an exchange is enough.
+// Every lane's value. Two buffers take turns, so one barrier per exchange is enough.
 template <class Value> const unsigned long long* exchange(Value value) {
   Barrier& warp = warps[threadIdx.x / 32];
   unsigned long long* mine = lanes[warp.round & 1] + threadIdx.x / 32 * 32;
@@ -139,8 +151,8 @@ static unsigned __float_as_uint(float value) { return emulated::bits<unsigned>(v
 static int __float_as_int(float value) { return emulated::bits<int>(value); }
 static double __longlong_as_double(long long value) { return emulated::bits<double>(value); }
 static long long __double_as_longlong(double value) { return emulated::bits<long long>(value); }
-static double __dmul_rn(double a, double b) { return a * b; }
-static double __dadd_rn(double a, double b) { return a + b; }
+static double __dmul_rn(double a, double b) { volatile double unfused = a * b; return unfused; }
+static double __dadd_rn(volatile double a, volatile double b) { return a + b; }
 static int __clz(int value) { return value ? __builtin_clz(value) : 32; }
 static int __ffs(int value) { return __builtin_ffs(value); }
 static int __popc(unsigned value) { return __builtin_popcount(value); }

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from gpuanom import ExtendedIsolationForest, IsolationForest
 from gpuanom.device import choice
-from tests.conftest import needs_gpu
-from tests.emulator import EmulatedGpu
+from tests.conftest import needs_hardware
 from tests.forest import oracle
 
 IF, EIF = IsolationForest, ExtendedIsolationForest
@@ -48,10 +47,10 @@ def test_scores_match_the_oracle_and_the_cpu(case, device, rng):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_case_reaches_its_kernel(case, emulated, rng):
+def test_each_case_reaches_its_kernel(case, gpu, launched, rng):
     forest, X = fitted(case, "cuda", rng)
     forest.anomaly_score(X[:9])
-    assert emulated.launched == [f"score_{CASES[case][-1]}"]
+    assert launched == [f"score_{CASES[case][-1]}"]
 
 
 @pytest.mark.parametrize("case", ["aligned rows", "by column", "extended", "extended, few terms"])
@@ -62,8 +61,8 @@ def test_contributions_add_up_to_the_score(case, device, rng):
     np.testing.assert_allclose(parts, forest.set_params(device="cpu").explain(X[:200]), atol=1e-12)
 
 
-def test_rows_too_wide_for_shared_memory(monkeypatch, rng):
-    monkeypatch.setattr(choice, "open_gpu", lambda: EmulatedGpu(shared_bytes=48 << 10))
+def test_rows_too_wide_for_shared_memory(gpu, rng):
+    gpu.shared_bytes = 48 << 10
     X = rng.standard_normal((21, 3000))
     forest = IF(n_estimators=5, random_state=0, device="cuda").fit(X)
     np.testing.assert_allclose(forest.anomaly_score(X), oracle.scores(forest, X), atol=1e-6)
@@ -94,7 +93,7 @@ def test_a_row_scores_the_same_in_any_batch(n, width, trees, cls, seed):
     np.testing.assert_array_equal(forest.anomaly_score(X[-1:]), scores[-1:])
 
 
-@needs_gpu
+@needs_hardware
 @pytest.mark.parametrize(("cls", "width"), [(IF, 16), (EIF, 16), (IF, 1000)])
 @pytest.mark.parametrize("order", "CF")
 def test_more_than_two_to_the_31_cells(cls, width, order):

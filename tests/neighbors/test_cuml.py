@@ -39,18 +39,16 @@ class StandIn:
         return put(np.take_along_axis(matrix, indices, 1)), put(indices)
 
 
-@pytest.fixture(params=["emulated", *(pytest.param(kind, marks=needs_gpu) for kind in ("cuda", "real"))])
-def gpu(request, monkeypatch):
-    """A GPU with cuML: the stand-in on the emulator or on CUDA, or the real one."""
+@pytest.fixture(params=["stand-in", "real"])
+def gpu(gpu, request, monkeypatch):
+    """A GPU with cuML, or with its stand-in."""
     if request.param == "real":
         pytest.importorskip("cuml")
     else:
         monkeypatch.setitem(sys.modules, "cuml", SimpleNamespace(__spec__=ModuleSpec("cuml", None)))
         monkeypatch.setitem(sys.modules, "cuml.neighbors", SimpleNamespace(NearestNeighbors=StandIn))
-    if request.param == "emulated":
-        request.getfixturevalue("emulated")
     cuml_search.cuml_works.cache_clear()
-    yield choose_device("cuda")
+    yield gpu
     cuml_search.cuml_works.cache_clear()
 
 
@@ -97,7 +95,8 @@ def test_auto_takes_cuml_for_wide_data_only(gpu, redone, rng):
     assert redone
 
 
-def test_cuml_must_be_there_if_asked_for(emulated, monkeypatch, rng):
+@needs_gpu
+def test_cuml_must_be_there_if_asked_for(monkeypatch, rng):
     monkeypatch.setitem(sys.modules, "cuml.neighbors", None)
     with pytest.raises(DeviceError, match="needs cuML"):
         LocalOutlierFactor(algorithm="cuml", device="cuda").fit(rng.normal(size=(50, 3)))

@@ -7,6 +7,7 @@ from gpuanom.device import CPU, to_host
 from gpuanom.neighbors.search import distinct
 from gpuanom.neighbors.search import nearest as search_module
 from gpuanom.neighbors.search.index import Index
+from tests.conftest import IS_EMULATED
 from tests.neighbors import oracle
 from tests.neighbors.helpers import close, search
 
@@ -59,24 +60,24 @@ def test_awkward_scales(place, rng, algorithm, case):
     check(X, 8, place, algorithm=algorithm)
 
 
-def test_outliers_get_warps_of_their_own(emulated, rng):
+def test_outliers_get_warps_of_their_own(gpu, rng):
     X = rng.normal(size=(640, 37)).astype("f4")
     X[:5] *= 30
-    index, positions = Index.build(X, "euclidean", emulated)
-    order = index.own_queries(0, len(X), emulated).loners_first(emulated)
-    assert sorted(order) == list(range(len(X))) and set(order[:5]) == set(positions[:5])
+    index, positions = Index.build(gpu.put(X), "euclidean", gpu)
+    order = index.own_queries(0, len(X), gpu).loners_first(gpu).get()
+    assert sorted(order) == list(range(len(X))) and set(order[:5]) == set(positions[:5].get())
 
 
-def test_a_k_too_large_for_shared_memory(emulated, rng):
-    emulated.shared_bytes = 1024
-    check(oracle.clustered(rng, 300, 3), 70, emulated)
-    assert "many_nearest_in_tree" not in emulated.launched
+def test_a_k_too_large_for_shared_memory(gpu, launched, rng):
+    gpu.shared_bytes = 1024
+    check(oracle.clustered(rng, 300, 3), 70, gpu)
+    assert "many_nearest_in_tree" not in launched
 
 
-def test_a_gpu_without_tensor_cores_walks_the_tree(emulated, rng):
-    emulated.compute_capability = 70
-    check(oracle.clustered(rng, 100, 3), 8, emulated, algorithm="brute")
-    assert "nearest_in_tiles" not in emulated.launched
+def test_a_gpu_without_tensor_cores_walks_the_tree(gpu, launched, rng):
+    gpu.compute_capability = 70
+    check(oracle.clustered(rng, 100, 3), 8, gpu, algorithm="brute")
+    assert "nearest_in_tiles" not in launched
 
 
 def test_float32_rows_too_far_apart_for_float32_are_searched_in_float64(place, rng):
@@ -138,8 +139,8 @@ def test_any_table(place, seed, rows, k, algorithm, scales, tails):
 
 
 @pytest.mark.parametrize(("columns", "dtype"), [(3, "f8"), (37, "f4")])
-def test_many_rows(place, rng, columns, dtype, request):
-    if "emulated" in request.node.name:
+def test_many_rows(place, rng, columns, dtype):
+    if IS_EMULATED and place is not CPU:
         pytest.skip("too slow to emulate")
     X = oracle.clustered(rng, 20_011, columns, dtype)
     tree, brute = (

@@ -1,0 +1,3 @@
+from tests.emulator.streams import empty_pinned
+
+__all__ = ["empty_pinned"]
