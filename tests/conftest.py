@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from tests import emulator
 
 # This comes before gpuanom is imported, since it asks the driver only once.
-if sys.platform == "linux" and emulator.visible_driver() is None:
+if sys.platform == "linux" and emulator.visible_driver() != "real":
     emulator.install()
 
 from gpuanom.device import choice, choose_device, gpu_count, kernels

@@ -7,7 +7,7 @@ from gpuanom.core.threads import parallel_map, pipelined, prefetched, thread_cou
 
 
 def test_the_launcher_holds_arguments_to_the_signature(gpu, launched):
-    defines = dict(T=np.dtype("f4"), ORDER=1, GUARD=False, ROWS=32, THREADS=32, CUTS=0, SPILL=False)
+    defines = dict(T=np.dtype("f4"), ORDER=1, GUARD=False, SINGLE=False, ROWS=32, THREADS=32, CUTS=0, SPILL=False)
     kernel = gpu.kernel("forest/linked.cu", "score_linked", **defines)
     wide, strided, on_host = gpu.xp.zeros(4), gpu.xp.zeros(8, "f4")[::2], np.zeros(4, "f4")
     for X, message in [(wide, "needs float32"), (strided, "contiguous"), (on_host, "on the device")]:

@@ -14,6 +14,19 @@ from gpuanom.core.typing import Array
 from gpuanom.device.kernels import Gpu, Launch
 
 
+@contextmanager
+def keeping_allocator() -> Iterator[None]:
+    """Undo the block's changes to CuPy's allocator.
+
+    Importing cuML or cuDF replaces CuPy's memory pool, for the whole process, with much slower unpooled allocation.
+    """
+    allocator = cupy.cuda.get_allocator()
+    try:
+        yield
+    finally:
+        cupy.cuda.set_allocator(allocator)
+
+
 class CudaGpu(Gpu):
     xp = cupy
 

@@ -99,6 +99,11 @@ class Gpu(Device):
     def __init__(self) -> None:
         self._kernels = DeviceCache()
 
+    @property
+    def has_fast_doubles(self) -> bool:
+        """Whether FP64 runs at half the FP32 rate (P100, V100, A100, H100, B200), not at 1/32 of it or less."""
+        return self.compute_capability in (60, 70, 80, 90, 100)
+
     def kernel(self, file: str, name: str, **defines: Any) -> Kernel:
         """Kernel `name` of kernels/`file`, compiled on first use. A define is an integer or a NumPy dtype."""
 

@@ -26,6 +26,24 @@ def scaling_table(centers: np.ndarray, spreads: np.ndarray, column_fences: np.nd
     return table
 
 
+def single_precision_table(table: np.ndarray) -> np.ndarray:
+    """Four floats per column, with which a GPU scales a float32 cell to the same bits without using float64.
+
+    They are the center's high and low parts, the scale, and the distance from the high part at which float64 must
+    take over, for the tail guard or to avoid overflow. That distance is 0 for a column that float32 cannot serve.
+    """
+    centers, scales = table[:, CENTER], table[:, SCALE]
+    with np.errstate(all="ignore"):
+        high = centers.astype(np.float32)
+        low = (centers - high).astype(np.float32)
+        sizes = np.abs([high, low, scales])
+        # Sums of such numbers neither overflow nor become denormal.
+        is_usable = ((sizes == 0) | ((sizes >= 2.0**-103) & (sizes <= 2.0**100))).all(axis=0) & (centers - high == low)
+        limits = np.minimum((1 / table[:, GUARD_SCALE] - np.abs(low)) * (1 - 2.0**-20), 2.0**100)
+        limits = np.maximum(limits, np.where(low == 0, 2.0**-126, 0))  # a constant column's own value needs no guard
+    return np.where(is_usable[:, None], np.column_stack([high, low, scales, limits]), 0).astype(np.float32)
+
+
 def fit_scaling(center_sample: np.ndarray, tree_sample: np.ndarray, fence_sample: np.ndarray | None) -> np.ndarray:
     ordered = np.ascontiguousarray(center_sample.T)
     ordered.sort(axis=1)

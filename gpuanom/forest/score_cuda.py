@@ -11,7 +11,7 @@ import numpy as np
 from gpuanom.core.typing import Array
 from gpuanom.device import Gpu
 from gpuanom.forest.grow import tag_mask
-from gpuanom.forest.scaling import GUARD_CAP
+from gpuanom.forest.scaling import GUARD_CAP, single_precision_table
 from gpuanom.forest.trees import Paths, Trees, first_splits, split_records, step_savings
 
 _DEEPEST_COMPLETE = 12
@@ -32,7 +32,8 @@ class _Staged(NamedTuple):
 class GpuScorer:
     def __init__(self, trees: Trees, paths: Paths, scaling: np.ndarray, gpu: Gpu) -> None:
         self._trees, self._paths, self._gpu = trees, paths, gpu
-        self._width, self._scaling = len(scaling), gpu.put(scaling)
+        self._width = len(scaling)
+        self._scaling = gpu.put(np.hstack([scaling, single_precision_table(scaling).view(np.float64)]))
         self._guard = bool(scaling[:, GUARD_CAP].any())
         self._staged = self._stage_oblique() if trees.is_oblique else self._stage_complete()
 
@@ -56,7 +57,8 @@ class GpuScorer:
     def _cells(self, X: Array) -> tuple[Array, dict[str, Any]]:
         in_pieces = self._gpu.address(X) % 16 == 0 and self._width * X.itemsize % 16 == 0
         cells, order = (X, 1 + in_pieces) if X.flags.c_contiguous else (X.T, 0)
-        return cells, {"T": X.dtype, "ORDER": order, "GUARD": self._guard}
+        single = X.dtype == np.float32 and not self._gpu.has_fast_doubles
+        return cells, {"T": X.dtype, "ORDER": order, "GUARD": self._guard, "SINGLE": single}
 
     def _for_all_streams(self, array: np.ndarray) -> Array:
         copy = self._gpu.put(array)

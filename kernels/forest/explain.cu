@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) explain_linked(
   if (!GUARD || excess[threadIdx.x] <= 1.f) return;
   for (int column = 0; column < width; column++) {
     const Scaling& by = ((const Scaling*)scaling)[column];
-    if (excess_of(X[ORDER ? at * width + column : column * n + at] - by.center, by) == excess[threadIdx.x]) {
+    if (excess_of(widened(X[ORDER ? at * width + column : column * n + at]) - by.center, by) == excess[threadIdx.x]) {
       out[column * n] += ratio - guarded(ratio, excess[threadIdx.x]);
       return;
     }

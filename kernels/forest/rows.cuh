@@ -1,27 +1,57 @@
 // Loading a block's rows into a tile, and turning path lengths into scores. gpuanom/forest/score_cpu.py does
 // the same arithmetic, rounded in the same places.
 //
-// Defines: T, the input's type; ROWS a block; THREADS a block; GUARD, whether the tail guard is on; and ORDER:
-// 0 if each column is contiguous, 1 if each row is, 2 if rows are also whole, aligned 16-byte pieces.
+// Defines: T, the input's type; ROWS and THREADS per block; GUARD, whether the tail guard is on; SINGLE, whether
+// to load float cells without FP64 instructions where that gives the same bits; and ORDER: 0 if each column is
+// contiguous, 1 if each row is, 2 if rows are also whole, aligned 16-byte pieces.
 // The tile is tile[column][row]: a warp that reads any columns of 32 adjacent rows meets no bank conflict.
 
 #define SMALLEST 0x1p-50f
 #define LARGEST 0x1p50f
 #define LN2 0.6931471805599453
 
-struct __align__(16) Scaling { double center, scale, guard_scale, guard_cap; };
+// The center is `high + low` exactly. See `single_precision_table` in gpuanom/forest/scaling.py.
+struct __align__(16) SingleScaling { float high, low, scale, limit; };
+struct __align__(16) Scaling { double center, scale, guard_scale, guard_cap; SingleScaling single; };
 
 __device__ inline float infinity() { return __uint_as_float(0x7F800000); }
+
+// CuPy compiles with -ftz=true, under which a plain conversion would turn a denormal float into zero.
+__device__ inline double widened(double cell) { return cell; }
+#ifdef __CUDA_ARCH__
+__device__ inline double widened(float cell) {
+  double wide;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(cell));
+  return wide;
+}
+#endif
 
 __device__ inline float excess_of(double deviation, const Scaling& by) {
   double ratio = fabs(deviation) * by.guard_scale;
   return ratio > by.guard_cap && fabs(deviation) < infinity() ? by.guard_cap : ratio;
 }
 
+__device__ inline float clamped(float value) {
+  return fabsf(value) >= SMALLEST ? fmaxf(fminf(value, LARGEST), -LARGEST) : 0.f;  // NaN becomes the median
+}
+
+// FP64 runs at 1/32 or 1/64 of the rate on many GPUs. Knuth's two-sum splits `cell - high` exactly into a rounded
+// part and its error. If `error - low` is exact too, the deviation is a sum of two floats, and such a sum rounds
+// to the same float whether or not it passes through a double. Returns false for the rare cell where it is not,
+// which could meet a denormal, or which the tail guard must see. NaN passes every test.
+__device__ inline bool load_in_single(float cell, SingleScaling by, float* slot) {
+  float rounded = cell - by.high, cell_part = rounded + by.high;
+  float error = (cell - cell_part) + ((cell_part - rounded) - by.high), rest = error - by.low;
+  bool is_inexact = fabsf((rest + by.low) - error) + fabsf((rest - error) + by.low) > 0;
+  bool is_tiny = (__float_as_uint(cell) << 1) - 1 < (24u << 24) - 1;  // not zero, and below 2^-103
+  *slot = clamped((rounded + rest) * by.scale);
+  return !(is_inexact | is_tiny | (fabsf(rounded) >= by.limit));
+}
+
 __device__ inline void load_cell(T cell, const Scaling& by, float* slot, float* excess) {
-  double deviation = cell - by.center;
-  float value = deviation * by.scale;
-  *slot = fabsf(value) >= SMALLEST ? fmaxf(fminf(value, LARGEST), -LARGEST) : 0.f;  // NaN becomes the median
+  if (SINGLE && load_in_single(cell, by.single, slot)) return;
+  double deviation = widened(cell) - by.center;
+  *slot = clamped(deviation * by.scale);
   if (GUARD) {
     float ratio = excess_of(deviation, by);
     if (ratio > 1.f) atomicMax((unsigned*)excess, __float_as_uint(ratio));  // positive floats order as their bits

@@ -1,8 +1,10 @@
 // Distances in their reduced form: squared, or plain under MANHATTAN. Needs `real` and COLUMNS.
 //
-// Points and queries are packed 32 to a leaf, a column at a time: [leaf][column][32]. Every function here adds
-// the columns in the same order, so a pair has one distance however it was found, and no box is farther than
-// a point inside it.
+// A pair of points has the same distance, bit for bit, however it was found and on either device, so ties are
+// broken alike everywhere. For that, an EXACT distance rounds each square before adding it, as the CPU does.
+// A FUSED one takes a third fewer instructions, and serves for pruning and for kernels without an edge.
+//
+// Points and queries are packed 32 to a leaf, a column at a time: [leaf][column][32].
 
 constexpr int LEAF = 32, VECTOR = 16 / sizeof(real);
 constexpr unsigned WARP = ~0u;
@@ -10,6 +12,9 @@ constexpr unsigned WARP = ~0u;
 constexpr real FARTHEST = sizeof(real) == 4 ? 3e38 : 1e308;
 constexpr bool NARROW = COLUMNS <= 16;
 constexpr int UNROLL = NARROW ? COLUMNS : 4;
+constexpr bool EXACT = true, FUSED = false;
+// The most by which a FUSED distance and an EXACT one can differ, as a share of either.
+constexpr real FUSING_ERROR = (COLUMNS + 2) * 0x1p-22;
 
 template <int WIDTH> struct __align__(WIDTH * sizeof(real)) Vector { real at[WIDTH]; };
 
@@ -34,23 +39,28 @@ struct Query {
   }
 };
 
-__device__ __forceinline__ real accumulate(real sum, real difference) {
-  return MANHATTAN ? sum + fabs(difference) : fma(difference, difference, sum);
+// The compiler never fuses these intrinsics into a sum.
+__device__ __forceinline__ float rounded_square(float value) { return __fmul_rn(value, value); }
+__device__ __forceinline__ double rounded_square(double value) { return __dmul_rn(value, value); }
+
+template <bool IS_EXACT> __device__ __forceinline__ real accumulate(real sum, real difference) {
+  if (MANHATTAN) return sum + fabs(difference);
+  return IS_EXACT ? sum + rounded_square(difference) : fma(difference, difference, sum);
 }
 
-// A box is its lows, then its negated highs.
+// At most the exact distance to any point in the box. A box is its lows, then its negated highs.
 __device__ __forceinline__ real box_distance(const real* boxes, int node, const Query& query) {
   const real* box = (const real*)__builtin_assume_aligned(boxes, 16) + (long long)node * 2 * COLUMNS;
   real sum = 0;
   #pragma unroll UNROLL
   for (int column = 0; column < COLUMNS; column++) {
     real value = query[column];
-    sum = accumulate(sum, fmax(fmax(box[column] - value, box[COLUMNS + column] + value), real(0)));
+    sum = accumulate<FUSED>(sum, fmax(fmax(box[column] - value, box[COLUMNS + column] + value), real(0)));
   }
-  return sum;
+  return sum * (1 - FUSING_ERROR);
 }
 
-// To a point whose columns lie STRIDE apart: LEAF if it is packed, 1 if it is a row of a matrix.
+// The exact distance to a point whose columns lie STRIDE apart: LEAF if it is packed, 1 if it is a row of a matrix.
 template <int STRIDE> __device__ __forceinline__ real point_distance(const real* point, const Query& query) {
   constexpr int WIDTH = STRIDE == 1 && COLUMNS % VECTOR == 0 ? VECTOR : 1;
   real sum = 0;
@@ -58,13 +68,13 @@ template <int STRIDE> __device__ __forceinline__ real point_distance(const real*
   for (int column = 0; column < COLUMNS; column += WIDTH) {
     Vector<WIDTH> values = *(const Vector<WIDTH>*)(point + column * STRIDE);
     #pragma unroll
-    for (int i = 0; i < WIDTH; i++) sum = accumulate(sum, values.at[i] - query[column + i]);
+    for (int i = 0; i < WIDTH; i++) sum = accumulate<EXACT>(sum, values.at[i] - query[column + i]);
   }
   return sum;
 }
 
 // From QUERIES queries to POINTS consecutive points of one leaf.
-template <int QUERIES, int POINTS>
+template <bool IS_EXACT, int QUERIES, int POINTS>
 __device__ __forceinline__ void tile_distances(const real* first, const Query* queries, real (&sums)[QUERIES][POINTS]) {
   #pragma unroll
   for (int i = 0; i < QUERIES * POINTS; i++) sums[i / POINTS][i % POINTS] = 0;
@@ -79,7 +89,7 @@ __device__ __forceinline__ void tile_distances(const real* first, const Query* q
       #pragma unroll
       for (int i = 0; i < QUERIES * VECTOR; i++) {
         real& sum = sums[i / VECTOR][point + i % VECTOR];
-        sum = accumulate(sum, values.at[i % VECTOR] - own[i / VECTOR]);
+        sum = accumulate<IS_EXACT>(sum, values.at[i % VECTOR] - own[i / VECTOR]);
       }
     }
   }

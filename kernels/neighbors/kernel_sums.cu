@@ -67,7 +67,7 @@ struct Sums {
     #pragma unroll 1
     for (int first = leaf * LEAF; first < (leaf + 1) * LEAF; first += POINTS) {
       real distances[COUNT][POINTS];
-      tile_distances(packed_row(leaves, first), own, distances);
+      tile_distances<COMPACT ? EXACT : FUSED>(packed_row(leaves, first), own, distances);
       #pragma unroll
       for (int row = 0; row < COUNT; row++) add(into[row], first, distances[row]);
     }

@@ -18,7 +18,7 @@ struct Foreign {
   __device__ __forceinline__ int first_child(int node) const { return nearer_child(boxes, first_leaf, node, query); }
   __device__ __forceinline__ void visit(int leaf) {
     real distances[1][LEAF];
-    tile_distances(packed_row(leaves, leaf * LEAF), &query, distances);
+    tile_distances<EXACT>(packed_row(leaves, leaf * LEAF), &query, distances);
     real before = bound;
     #pragma unroll
     for (int point = 0; point < LEAF; point++) {

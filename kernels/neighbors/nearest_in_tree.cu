@@ -19,11 +19,12 @@ struct Nearest {
   __device__ __forceinline__ void visit(int leaf) {
     const real* points = packed_row(leaves, leaf * LEAF);
     real distances[1][LEAF];
-    tile_distances(points, &query, distances);
+    tile_distances<FUSED>(points, &query, distances);
     // Filter first and insert after, so that the lanes insert side by side.
+    const real reach = bound * (1 + FUSING_ERROR);
     unsigned close = 0;
     #pragma unroll
-    for (int point = 0; point < LEAF; point++) close |= unsigned(distances[0][point] <= bound) << point;
+    for (int point = 0; point < LEAF; point++) close |= unsigned(distances[0][point] <= reach) << point;
     if (skip >> 5 == leaf) close &= ~(1u << (skip & 31));
     for (; close; close &= close - 1) {
       int point = __ffs(close) - 1;

@@ -151,8 +151,14 @@ static unsigned __float_as_uint(float value) { return emulated::bits<unsigned>(v
 static int __float_as_int(float value) { return emulated::bits<int>(value); }
 static double __longlong_as_double(long long value) { return emulated::bits<double>(value); }
 static long long __double_as_longlong(double value) { return emulated::bits<long long>(value); }
+static float __fmul_rn(float a, float b) { volatile float unfused = a * b; return unfused; }
 static double __dmul_rn(double a, double b) { volatile double unfused = a * b; return unfused; }
 static double __dadd_rn(volatile double a, volatile double b) { return a + b; }
+// PTX's cvt.f64.f32 without .ftz, which keeps a denormal.
+static double widened(float value) {
+  unsigned pattern = __float_as_uint(value);
+  return pattern & 0x7F800000 ? value : copysign((pattern & 0x7FFFFF) * 0x1p-149, int(pattern) < 0 ? -1.0 : 1.0);
+}
 static int __clz(int value) { return value ? __builtin_clz(value) : 32; }
 static int __ffs(int value) { return __builtin_ffs(value); }
 static int __popc(unsigned value) { return __builtin_popcount(value); }

@@ -10,6 +10,7 @@ import numpy as np
 
 from tests.emulator import FOLDER, build_library
 from tests.emulator.arrays import ndarray
+from tests.emulator.nvrtc import compile_to_ptx
 
 _COMPILER = ["g++", "-xc++", "-O1", "-std=c++17", "-fno-strict-aliasing"]
 # Like NVRTC, fuse a product into the sum that follows it.
@@ -17,21 +18,6 @@ _COMPILER += ["-ffp-contract=fast", "-fexpensive-optimizations", *["-mfma"] * (p
 # A misaligned vector load is a fault on a GPU, so it must be one here.
 _COMPILER += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 _FAULTS = {1: "wrote past its shared memory", 2: "has threads waiting at different barriers"}
-
-
-def compile_to_ptx(source):
-    """Compile with NVRTC and CuPy's options. It needs no driver, and shows that what g++ accepts is CUDA too."""
-    from cuda.bindings import nvrtc
-
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    options = [b"--std=c++17", b"-ftz=true", b"--gpu-architecture=compute_80"]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
-    nvrtc.nvrtcGetPTX(program, ptx)
-    return ptx.decode()
 
 
 @functools.cache

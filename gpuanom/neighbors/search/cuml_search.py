@@ -23,10 +23,13 @@ logger = logging.getLogger("gpuanom")
 
 
 def _nearest_neighbors_class() -> Any:
+    from gpuanom.device.cuda import keeping_allocator
+
     try:
-        from cuml.neighbors import NearestNeighbors
+        with keeping_allocator():
+            from cuml.neighbors import NearestNeighbors
     except Exception as error:
-        message = f"algorithm='cuml' needs cuML: install gpuanom's rapids12 or rapids13 extra ({error})."
+        message = f"`algorithm` 'cuml' needs cuML: install gpuanom's rapids12 or rapids13 extra ({error})."
         raise DeviceError(message) from error
     return NearestNeighbors
 
@@ -46,7 +49,7 @@ def cuml_works() -> bool:
 def search_cuml(index: Index, queries: Queries, distances: Array, positions: Array, device: Device) -> Array:
     """Fill in the neighbours, and return the numbers of the rows that must be searched again."""
     if not isinstance(device, Gpu):
-        raise DeviceError("algorithm='cuml' needs a GPU, but this runs on the CPU. Use algorithm='auto'.")
+        raise DeviceError("`algorithm` 'cuml' needs a GPU, but this runs on the CPU. Set it to 'auto'.")
     xp, tree, (count, k), manhattan = device.xp, index.tree(device), distances.shape, index.space.manhattan
 
     def fit() -> tuple[Rounding, Any]:
