@@ -1,4 +1,6 @@
+import copy
 import pickle
+import pickletools
 
 import numpy as np
 import pandas as pd
@@ -31,9 +33,54 @@ def test_saving_and_pickling_keep_everything(forest, tmp_path, device):
     forest.save(tmp_path / "new" / "m.safetensors")
     loaded = gpuanom.load(tmp_path / "new" / "m.safetensors", device=device)
     assert loaded.get_params() == forest.get_params() | {"device": device}
-    pd.testing.assert_series_equal(loaded.decision_function(X), expected, check_exact=True)
-    pd.testing.assert_series_equal(pickle.loads(pickle.dumps(loaded)).decision_function(X), expected, check_exact=True)
+    np.testing.assert_array_equal(loaded.decision_function(X), expected)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(loaded)).decision_function(X), expected)
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["m.safetensors"]
+
+
+class Labelled(IsolationForest):
+    def __init__(self, label="", trees=7):
+        super().__init__(n_estimators=trees, random_state=0)
+        self.label, self.trees = label, trees
+
+    def fit(self, X, y=None):
+        self.fitted_rows_ = len(X)
+        return super().fit(X)
+
+
+def test_a_subclass_loads_as_its_gpuanom_class_and_unpickles_as_itself(tmp_path):
+    own = Labelled("pumps").fit(X)
+    own.save(tmp_path / "m")
+    loaded, unpickled = gpuanom.load(tmp_path / "m"), pickle.loads(pickle.dumps(own))
+    assert type(loaded) is IsolationForest and loaded.n_estimators == 7
+    assert (type(unpickled), unpickled.label, unpickled.fitted_rows_) == (Labelled, "pumps", len(X))
+    for twin in (loaded, unpickled):
+        np.testing.assert_array_equal(twin.score_samples(X), own.score_samples(X))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["IsolationForest", "ExtendedIsolationForest", "LocalOutlierFactor", "KernelDensity", "GLOSH", "NeighborDistance"],
+)
+def test_a_pickle_names_no_internal_module(name):
+    unfitted = getattr(gpuanom, name)(device="cpu", n_jobs=1)
+    unfitted.set_params(**{"novelty": True} if unfitted.compares_distances else {})
+    fitted = copy.copy(unfitted).fit(X.to_numpy()).fit(X)
+    for detector in (unfitted, fitted, copy.deepcopy(fitted)):
+        data = pickle.dumps(detector)
+        words = [word for _, word, _ in pickletools.genops(data) if isinstance(word, str)]
+        assert not [word for word in words if word.startswith(("gpuanom.", "numpy"))]
+        twin = pickle.loads(data)
+        assert twin.get_params() == detector.get_params() and vars(twin).keys() == vars(detector).keys()
+    np.testing.assert_array_equal(twin.decision_function(X), fitted.decision_function(X))
+
+
+def test_a_shallow_copy_shares_the_fit_and_survives_a_refit():
+    forest = IsolationForest(random_state=np.random.RandomState(0)).fit(X)
+    twin, expected = copy.copy(forest), forest.score_samples(X)
+    assert twin._trees is forest._trees and isinstance(copy.deepcopy(forest).random_state, np.random.RandomState)
+    forest.fit(X * 2)
+    np.testing.assert_array_equal(twin.score_samples(X), expected)
 
 
 def test_a_failed_save_leaves_the_old_file(forest, tmp_path, monkeypatch):

@@ -1,32 +1,26 @@
-"""The base of every detector: validation, devices, batching, thresholds, and containers in and out."""
+"""The base class of every detector: fitting, thresholds, and scoring any container on any device."""
 
-import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from numbers import Integral, Real
-from os import PathLike
-from typing import Any, ClassVar, Self
+from abc import abstractmethod
+from typing import ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, OutlierMixin
-from sklearn.exceptions import NotFittedError
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.base import OutlierMixin
 
-from gpuanom.core import model_file
-from gpuanom.core.model_file import State
 from gpuanom.core.quantiles import flagging_threshold
 from gpuanom.core.threads import thread_limit
-from gpuanom.core.typing import Array
+from gpuanom.core.typing import Array, Data, Result
 from gpuanom.detector.batches import map_batches
-from gpuanom.device import DEVICES, Device, Gpu, choose_device, on_gpu, to_host
-from gpuanom.device.cache import DeviceCache
+from gpuanom.detector.checks import checked_weights
+from gpuanom.detector.estimator import Estimator
+from gpuanom.detector.parameters import NONE, Constraints, number, one_of, whole_number
+from gpuanom.device import DEVICES, Device, Gpu, choose_device, to_host
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, as_rows, is_dask
+from gpuanom.inputs.frames import FrameRows
 
 
-class Detector(OutlierMixin, BaseEstimator, ABC):
-    """scikit-learn's outlier API over a few hooks that see nothing but matrices on a device.
+class Detector(OutlierMixin, Estimator):
+    """scikit-learn's outlier API, built on a few methods that see nothing but matrices on a device.
 
     Attributes
     ----------
@@ -35,21 +29,21 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
     device_ : str
         Where the fit ran: "cpu" or "cuda".
     n_features_in_ : int
+        The number of fitted columns.
     feature_names_in_ : ndarray of str
-        Only if X had column names.
+        The names of the fitted columns, if they had names.
     """
 
     contamination: str | float
     device: str
     n_jobs: int | None
 
-    compares_distances: ClassVar[bool] = False  # and so needs finite columns on one scale
-    _cached: DeviceCache  # of whatever is derived from the fit
+    compares_distances: ClassVar[bool] = False  # if true, the columns must be finite and on one scale
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "contamination": [StrOptions({"auto"}), Interval(Real, 0, 0.5, closed="both")],
-        "device": [StrOptions(set(DEVICES))],
-        "n_jobs": [None, Interval(Integral, 1, None, closed="left"), Interval(Integral, None, -1, closed="right")],
+    _constraints: ClassVar[Constraints] = {
+        "contamination": [one_of("auto"), number("a share from 0 to 0.5", lambda share: 0 <= share <= 0.5)],
+        "device": [one_of(*DEVICES)],
+        "n_jobs": [NONE, whole_number(1, 65_536), whole_number(-65_536, -1)],
     }
 
     @abstractmethod
@@ -70,21 +64,188 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
 
     @abstractmethod
     def core_seconds(self, n_rows: int, n_columns: int) -> float:
-        """Roughly how long one CPU core would take to score these rows. May be called before the fit."""
+        """Roughly how long one CPU core would take to score this many rows. It may be called before the fit."""
 
-    @abstractmethod
-    def _state(self) -> State:
-        """The fitted state, for a model file."""
+    def fit(self, X: Data, y: None = None) -> Self:
+        """Fit the detector on the rows of `X`. If the fit fails, an earlier one is left whole.
 
-    @abstractmethod
-    def _restore(self, state: State) -> None:
-        """Take back `_state()`. Must refuse, through `state.require`, whatever a kernel could not safely use."""
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to learn from.
+        y : None
+            Ignored, as in scikit-learn.
 
-    def _training_scores(self, X: Any, rows: Rows) -> Any:
-        """Anomaly scores of the rows just fitted: an array, or a Dask collection if `X` is one."""
-        return self._apply(X if is_dask(X) else rows, "anomaly_score", wrap=False)
+        Returns
+        -------
+        self
+            The fitted detector.
 
-    def _contamination_threshold(self, scores: Any, weights: np.ndarray | None) -> float:
+        Examples
+        --------
+        >>> from gpuanom import NeighborDistance
+        >>> NeighborDistance(n_neighbors=1).fit([[0], [1], [9]]).training_scores_
+        array([1., 1., 8.])
+        """
+        return self._fit_weighted(X, None)
+
+    def anomaly_score(self, X: Data) -> Result:
+        """Score each row: the higher, the more anomalous.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to score, with the columns that were fitted.
+
+        Returns
+        -------
+        array or series of shape (n_samples,)
+            float64 scores in the kind of container that `X` is. A frame gives a series with its index.
+
+        Examples
+        --------
+        >>> from gpuanom import IsolationForest
+        >>> forest = IsolationForest(random_state=0).fit([[0, 0], [0, 1], [0, 2]] * 20 + [[0, 30]])
+        >>> forest.anomaly_score([[0, 1], [0, 30]]).argmax().item()
+        1
+        """
+        return self._apply(X, "anomaly_score")
+
+    def score_samples(self, X: Data) -> Result:
+        """Score each row as scikit-learn does: the opposite of `anomaly_score`.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to score, with the columns that were fitted.
+
+        Returns
+        -------
+        array of shape (n_samples,)
+            The lower, the more anomalous. A NumPy array, unless `X` is a tensor, is on a GPU or is a Dask collection.
+
+        Examples
+        --------
+        >>> from gpuanom import IsolationForest
+        >>> forest = IsolationForest(random_state=0).fit([[0, 0], [0, 1], [0, 2]] * 20 + [[0, 30]])
+        >>> forest.score_samples([[0, 1], [0, 30]]).argmin().item()
+        1
+        """
+        return self._apply(X, "score_samples", series=False)
+
+    def decision_function(self, X: Data) -> Result:
+        """Compute `score_samples(X) - offset_`.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to score, with the columns that were fitted.
+
+        Returns
+        -------
+        array of shape (n_samples,)
+            Negative for outliers. A NumPy array, unless `X` is a tensor, is on a GPU or is a Dask collection.
+
+        Examples
+        --------
+        >>> from gpuanom import IsolationForest
+        >>> forest = IsolationForest(random_state=0).fit([[0, 0], [0, 1], [0, 2]] * 20 + [[0, 30]])
+        >>> forest.decision_function([[0, 1], [0, 30]]) < 0
+        array([False,  True])
+        """
+        return self._apply(X, "decision_function", series=False)
+
+    def predict(self, X: Data) -> Result:
+        """Label each row as an outlier or not.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to score, with the columns that were fitted.
+
+        Returns
+        -------
+        array of shape (n_samples,)
+            -1 for an outlier and 1 for any other row.
+            A NumPy array, unless `X` is a tensor, is on a GPU or is a Dask collection.
+
+        Examples
+        --------
+        >>> from gpuanom import IsolationForest
+        >>> forest = IsolationForest(random_state=0).fit([[0, 0], [0, 1], [0, 2]] * 20 + [[0, 30]])
+        >>> forest.predict([[0, 1], [0, 30]])
+        array([ 1, -1])
+        """
+        return self._apply(X, "predict", series=False)
+
+    def explain(self, X: Data) -> Result:
+        """Measure how much each column contributes to each row's anomaly score.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to score, with the columns that were fitted.
+
+        Returns
+        -------
+        array or frame of shape (n_samples, n_features)
+            The higher, the larger the contribution. It is in the kind of container that `X` is.
+
+        Examples
+        --------
+        >>> from gpuanom import IsolationForest
+        >>> forest = IsolationForest(random_state=0).fit([[0, 0], [0, 1], [0, 2]] * 20 + [[0, 30]])
+        >>> forest.explain([[0, 30]]).argmax(axis=1)
+        array([1])
+        """
+        return self._apply(X, "explain")
+
+    def rank_matrix(self, X: Array, device: Device) -> Array:
+        """Finite scores of a matrix that is already on `device`, comparable between fitted rows and new ones."""
+        return self._score(X, device)
+
+    def explain_matrix(self, X: Array, device: Device) -> Array:
+        """Each column's contribution to the scores of `rank_matrix`."""
+        return self._explain(X, device)
+
+    def batch_rows(self, rows: Rows, device: Device) -> int:
+        """The number of rows per batch: few enough for a CPU's cache, or enough to hide a GPU's launch time."""
+        budget = 1 << 21 if not isinstance(device, Gpu) else 1 << 33 if rows.on_gpu else 1 << 24
+        return max(128, budget // (rows.shape[1] * rows.dtype.itemsize + 8) // 128 * 128)
+
+    def device_for(self, rows: Rows) -> Device:
+        """The device that scores these rows."""
+        if rows.on_gpu and self.device == "auto":
+            return choose_device("cuda")
+        return choose_device(self.device, self.core_seconds(*rows.shape))
+
+    def _fitting_device(self, rows: Rows) -> Device:
+        return self.device_for(rows)
+
+    def _fit_weighted(self, X: Data | Rows, sample_weight: Data | None) -> Self:
+        self.validate_parameters()
+        rows = as_rows(X)
+        if not len(rows):
+            raise InputError(f"X has 0 sample(s) (shape={rows.shape}); fitting needs at least one row.")
+        weights = None if sample_weight is None else checked_weights(sample_weight, len(rows))
+        if getattr(self, "warm_start", False) and self.__sklearn_is_fitted__():
+            self.check_columns(rows.shape[1], rows.names)
+        with self._new_fit(rows.shape[1], rows.names), thread_limit(self.n_jobs), rows.on_own_device():
+            device = self._fitting_device(rows)
+            self.device_ = device.name
+            self._fit(rows, device, weights)
+            self.offset_ = -self._auto_threshold()
+            if self.contamination != "auto":
+                self.offset_ = -self._contamination_threshold(self._training_scores(X, rows), weights)
+        return self
+
+    def _training_scores(self, X: Data | Rows, rows: Rows) -> Result:
+        """The anomaly scores of the rows just fitted: an array, or a Dask collection if `X` is one."""
+        if is_dask(X):
+            return self._apply(X, "anomaly_score")
+        return self._compute(rows, "anomaly_score", self.device_for(rows))
+
+    def _contamination_threshold(self, scores: Result, weights: np.ndarray | None) -> float:
         """The anomaly score above which the share `contamination` of the training scores lie."""
         if not is_dask(scores):
             return flagging_threshold(to_host(scores), float(self.contamination), weights)
@@ -94,123 +255,29 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
 
         return exact_threshold(scores, float(self.contamination))
 
-    def batch_rows(self, rows: Rows, device: Device) -> int:
-        """Rows a batch: few enough for the cache on the CPU, enough to hide a launch on a GPU."""
-        budget = 1 << 21 if not isinstance(device, Gpu) else 1 << 33 if rows.on_gpu else 1 << 24
-        return max(128, budget // (rows.shape[1] * rows.dtype.itemsize + 8) // 128 * 128)
-
-    def fit(self, X: Any, y: None = None) -> Self:
-        """Fit on the rows of `X`. `y` is ignored."""
-        return self._fit_weighted(X, None)
-
-    def anomaly_score(self, X: Any) -> Any:
-        """One score a row; higher is stranger."""
-        return self._apply(X, "anomaly_score")
-
-    def score_samples(self, X: Any) -> Any:
-        """The opposite of `anomaly_score`, as in scikit-learn: lower is stranger."""
-        return self._apply(X, "score_samples")
-
-    def decision_function(self, X: Any) -> Any:
-        """`score_samples - offset_`: negative for outliers."""
-        return self._apply(X, "decision_function")
-
-    def predict(self, X: Any) -> Any:
-        """-1 for an outlier, 1 for any other row."""
-        return self._apply(X, "predict")
-
-    def explain(self, X: Any) -> Any:
-        """Each feature's contribution to each row's strangeness, in the shape of `X`; higher is more."""
-        return self._apply(X, "explain")
-
-    def save(self, path: str | PathLike[str], storage_options: dict[str, Any] | None = None) -> None:
-        """Write the fitted detector to a file or URL that `gpuanom.load` reads."""
-        model_file.write(self.to_state(), path, storage_options)
-
-    def validate_parameters(self) -> None:
-        """Raise a `ValueError` that names the first parameter with an unusable value."""
-        self._validate_params()
-
-    def rank_matrix(self, X: Array, device: Device) -> Array:
-        """Finite scores of a matrix that is already on `device`, comparable between fitted rows and new ones."""
-        return self._score(X, device)
-
-    def explain_matrix(self, X: Array, device: Device) -> Array:
-        """Each column's contribution to `rank_matrix`."""
-        return self._explain(X, device)
-
-    def _set_parameters(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's arguments as they are, as scikit-learn requires."""
-        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
-
-    def _fit_weighted(self, X: Any, sample_weight: Any) -> Self:
-        self.validate_parameters()
-        rows = as_rows(X)
-        if not len(rows):
-            raise InputError(f"X has 0 sample(s) (shape={rows.shape}); fitting needs at least one row.")
-        weights = None if sample_weight is None else _checked_weights(sample_weight, len(rows))
-        with self._unchanged_on_error(), thread_limit(self.n_jobs), rows.on_own_device():
-            if getattr(self, "warm_start", False) and self.__sklearn_is_fitted__():
-                self.check_columns(rows.shape[1], rows.names)
-            self._set_columns(rows.shape[1], rows.names)
-            self._cached = DeviceCache()
-            device = self.device_for(rows)
-            self.device_ = device.name
-            self._fit(rows, device, weights)
-            self.offset_ = -self._auto_threshold()
-            if self.contamination != "auto":
-                self.offset_ = -self._contamination_threshold(self._training_scores(X, rows), weights)
-        return self
-
-    @contextmanager
-    def _unchanged_on_error(self) -> Iterator[None]:
-        """A failed refit must not leave a mixture of two models."""
-        before = dict(self.__dict__)
-        try:
-            yield
-        except BaseException:
-            self.__dict__ = before
-            raise
-
-    def _set_columns(self, count: int, names: list[str] | None) -> None:
-        self.n_features_in_ = count
-        self.__dict__.pop("feature_names_in_", None)
-        if names is not None:
-            self.feature_names_in_ = np.array(names, object)
-
-    def check_columns(self, count: int, names: list[str] | None) -> None:
-        fitted = list(getattr(self, "feature_names_in_", ()))
-        if fitted and names is not None and names != fitted:
-            raise InputError(_name_mismatch(fitted, names))
-        if count != self.n_features_in_:
-            raise InputError(
-                f"X has {count} features, but {type(self).__name__} is expecting {self.n_features_in_} features "
-                "as input."
-            )
-        if fitted and names is None:
-            message = f"X does not have valid feature names, but {type(self).__name__} was fitted with feature names"
-            warnings.warn(message, stacklevel=4)
-
-    def device_for(self, rows: Rows) -> Device:
-        if rows.on_gpu and self.device == "auto":
-            return choose_device("cuda")
-        return choose_device(self.device, self.core_seconds(*rows.shape))
-
-    def _apply(self, X: Any, method: str, wrap: bool = True) -> Any:
-        """The public method named `method`, on any container."""
+    def _apply(self, X: Data | Rows, method: str, series: bool = True) -> Result:
+        """Run the public method named `method` on any container. Without `series`, a host frame gives an array."""
         self._require_fitted()
         if is_dask(X):
-            from gpuanom.inputs.dask.collections import apply_lazily
-
-            return apply_lazily(self, X, method)
+            return self._apply_lazily(X, method)
         rows = as_rows(X)
         self.check_columns(rows.shape[1], rows.names)
         with thread_limit(self.n_jobs), rows.on_own_device():
             result = self._compute(rows, method, self.device_for(rows))
-        return rows.wrap(result, method) if wrap else result
+        return like_input(rows, result, method, series)
+
+    def _apply_lazily(self, X: Data | Rows, method: str) -> Result:
+        from gpuanom.inputs.dask.collections import apply_lazily
+
+        if method in ("anomaly_score", "explain"):
+            return apply_lazily(self, X, method)
+        # Only `anomaly_score` keeps a block's index, so the other results are derived from it.
+        result = self._from_scores(apply_lazily(self, X, "anomaly_score"), method)
+        result = result.astype(np.int64) if method == "predict" else result
+        return result.rename(method) if hasattr(result, "rename") else result
 
     def _compute(self, rows: Rows, method: str, device: Device) -> Array:
-        """`method` on rows whose columns are known to be right."""
+        """Run `method` on rows whose columns are known to be the fitted ones."""
         batch_rows = self.batch_rows(rows, device)
         if method == "explain":
             return map_batches(lambda X: self._explain(X, device), rows, device, batch_rows, rows.shape[1])
@@ -218,7 +285,7 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
         return result.astype(np.int64) if method == "predict" else result
 
     def _from_scores(self, scores: Array, method: str) -> Array:
-        """Turn anomaly scores, in place, into the result of `method`."""
+        """Turn anomaly scores into the result of `method`, in place unless they are a Dask collection."""
         if method == "anomaly_score":
             return scores
         scores *= -1
@@ -228,68 +295,11 @@ class Detector(OutlierMixin, BaseEstimator, ABC):
             scores -= self.offset_
         return scores
 
-    def _require_fitted(self) -> None:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call 'fit' first.")
 
-    def saved_parameters(self) -> dict[str, Any]:
-        """Where and on how many cores a model runs is the loader's business, not the file's."""
-        parameters = {name: value for name, value in self.get_params().items() if name not in ("device", "n_jobs")}
-        if not isinstance(parameters.get("random_state", 0), Integral):
-            parameters["random_state"] = None
-        return parameters
+def like_input(rows: Rows, result: Array, name: str, series: bool) -> Result:
+    """`result` in the input's kind of container.
 
-    def to_state(self) -> State:
-        self._require_fitted()
-        state = self._state()
-        names = getattr(self, "feature_names_in_", None)
-        state.values |= {
-            "detector": type(self).__name__,
-            "parameters": self.saved_parameters(),
-            "n_features": self.n_features_in_,
-            "feature_names": None if names is None else list(names),
-        }
-        state.arrays["offset"] = np.array([self.offset_])
-        return state
-
-    @classmethod
-    def from_state(cls, state: State, device: str) -> Self:
-        detector = cls(**state.values["parameters"], device=device)
-        detector.validate_parameters()
-        count, names = state.values["n_features"], state.values["feature_names"]
-        state.require(isinstance(count, int) and count > 0 and (names is None or len(names) == count), "column count")
-        detector._set_columns(count, names)
-        detector._cached = DeviceCache()
-        detector._restore(state)
-        detector.offset_ = float(state.array("offset", "f8", (1,))[0])
-        detector.device_ = "cpu"
-        return detector
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "offset_")
-
-
-def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:
-    if hasattr(sample_weight, "cpu"):
-        sample_weight = sample_weight.cpu()
-    weights = np.asarray(to_host(sample_weight) if on_gpu(sample_weight) else sample_weight, np.float64)
-    if weights.ndim == 0:
-        weights = np.full(count, weights)
-    if weights.shape != (count,):
-        raise InputError(f"sample_weight has shape {weights.shape}, but X has {count} rows.")
-    if not (np.isfinite(weights).all() and weights.min() >= 0):
-        raise InputError("sample_weight must be finite and not negative.")
-    if not weights.any():
-        raise InputError("sample_weight is zero for all rows; at least one weight must be non-zero.")
-    return weights
-
-
-def _name_mismatch(fitted: list[str], given: list[str]) -> str:
-    """Worded as scikit-learn words it, since callers match on that."""
-    message = "The feature names should match those that were passed during fit.\n"
-    unseen, absent = sorted(set(given) - set(fitted)), sorted(set(fitted) - set(given))
-    for title, names in (("unseen at fit time", unseen), ("seen at fit time, yet now missing", absent)):
-        if names:
-            message += f"Feature names {title}:\n" + "".join(f"- {name}\n" for name in names[:5])
-            message += "- ...\n" * (len(names) > 5)
-    return message if unseen or absent else message + "Feature names must be in the same order as they were in fit.\n"
+    scikit-learn's methods pass `series=False`. Code written for them indexes results by position, and would silently
+    pick other rows from a series that has a shuffled index.
+    """
+    return result if isinstance(rows, FrameRows) and not series else rows.wrap(result, name)

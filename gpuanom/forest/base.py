@@ -3,59 +3,101 @@
 import math
 import warnings
 from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
 
 from gpuanom.core.fences import FENCE_SAMPLE_ROWS
 from gpuanom.core.model_file import State
 from gpuanom.core.sampling import Population, keys
-from gpuanom.core.typing import Array
+from gpuanom.core.typing import Array, Data
 from gpuanom.detector.base import Detector
+from gpuanom.detector.parameters import (
+    BOOLEAN,
+    NONE,
+    RANDOM_STATE,
+    Constraints,
+    check_product,
+    number,
+    one_of,
+    whole_number,
+)
 from gpuanom.device import CPU, Device, Gpu
 from gpuanom.errors import InputError
-from gpuanom.forest.grow import grow
+from gpuanom.forest.grow import _gpu_grower, grow
 from gpuanom.forest.scaling import CENTER_SAMPLE_ROWS, GUARD_SCALE, fit_scaling, scale_rows
 from gpuanom.forest.score_cpu import CpuScorer
 from gpuanom.forest.score_cuda import GpuScorer
 from gpuanom.forest.trees import MAX_DEPTH, Trees, concatenate, paths_of, restore_trees
 from gpuanom.inputs import Rows
 
-# A seed's independent sequences.
+# The independent random sequences that one seed gives.
 _ROWS, _COLUMNS, _CUTS, _CENTERS, _FENCES = range(5)
 
-_COUNT_OR_SHARE = [Interval(Integral, 1, 2**31 - 1, closed="both"), Interval(RealNotInt, 0, 1, closed="right")]
+_MOST_TREES = 100_000
+# Limits on the trees times their rows or columns, and on that times the columns that one cut weighs.
+_MOST_SAMPLED, _MOST_WEIGHTS = 500_000_000, 10_000_000_000
+_FEWEST_USEFUL_ROWS = 3  # trees on fewer rows give every row the score 0.5
+
+_COUNT_OR_SHARE = [whole_number(1), number("a share above 0 and up to 1.0", lambda share: 0 < share <= 1)]
 
 
 class Forest(Detector):
+    """A detector whose model is a set of random trees."""
+
     n_estimators: int
     max_samples: str | float
     max_features: float
     bootstrap: bool
     max_depth: int | None
     tail_guard: bool
-    random_state: Any
+    random_state: int | np.random.RandomState | None
     warm_start: bool
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = Detector._parameter_constraints | {
-        "n_estimators": [Interval(Integral, 1, None, closed="left")],
-        "max_samples": [StrOptions({"auto"}), *_COUNT_OR_SHARE],
+    _constraints: ClassVar[Constraints] = Detector._constraints | {
+        "n_estimators": [whole_number(1, _MOST_TREES)],
+        "max_samples": [one_of("auto"), *_COUNT_OR_SHARE],
         "max_features": _COUNT_OR_SHARE,
-        "bootstrap": ["boolean"],
-        "max_depth": [None, Interval(Integral, 1, MAX_DEPTH, closed="both")],
-        "tail_guard": ["boolean"],
-        "random_state": ["random_state"],
-        "warm_start": ["boolean"],
+        "bootstrap": [BOOLEAN],
+        "max_depth": [NONE, whole_number(1, MAX_DEPTH)],
+        "tail_guard": [BOOLEAN],
+        "random_state": [NONE, whole_number(0, 2**32 - 1), RANDOM_STATE],
+        "warm_start": [BOOLEAN],
     }
 
-    def fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
-        """Grow the trees on samples of `X`. A weight counts as that many repeats of its row. `y` is ignored."""
+    def fit(self, X: Data, y: None = None, sample_weight: Data | None = None) -> Self:
+        """Grow the trees on samples of the rows of `X`. If the fit fails, an earlier one is left whole.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to learn from. A missing value counts as its column's median.
+        y : None
+            Ignored, as in scikit-learn.
+        sample_weight : array of shape (n_samples,), optional
+            A weight counts as that many repeats of its row.
+
+        Returns
+        -------
+        self
+            The fitted forest.
+
+        Examples
+        --------
+        >>> from gpuanom import IsolationForest
+        >>> IsolationForest().fit([[0], [1], [9]], sample_weight=[20, 20, 1]).max_samples_
+        41
+        """
         return self._fit_weighted(X, sample_weight)
 
+    def _fitting_device(self, rows: Rows) -> Device:
+        # The sample is small: the CPU has grown its trees before a GPU would have loaded its kernel.
+        device = CPU if self.device == "auto" else self.device_for(rows)
+        return device if device is CPU or _gpu_grower() else CPU
+
     def _terms(self, n_columns: int, pool_size: int) -> int:
-        """How many columns a cut weighs; 0 for axis-parallel cuts."""
+        """The number of columns that a cut weighs, or 0 for axis-parallel cuts."""
         return 0
 
     def _units(self) -> np.ndarray:
@@ -75,6 +117,7 @@ class Forest(Detector):
         width, count = rows.shape[1], self.n_estimators - first
         pool_size = self._pool_size(width)
         terms = self._terms(width, pool_size)
+        self._check_size(pool_size, terms)
         wanted = [population.sample(keys(self._seed, _ROWS, first, count), self.max_samples_, self.bootstrap)]
         if not earlier:
             wanted.append(population.sample(keys(self._seed, _CENTERS, 0, 1), CENTER_SAMPLE_ROWS))
@@ -86,13 +129,20 @@ class Forest(Detector):
             self._scaling[:, GUARD_SCALE] *= 2  # the guard starts at the fence, and the table has it at twice that
         pools = np.sort(Population(width).sample(keys(self._seed, _COLUMNS, first, count), pool_size))
         depth = int(self.max_depth or math.ceil(math.log2(max(self.max_samples_, 2))))
-        # The sample is small and already here: the host is done with it before a GPU has loaded its kernel.
-        grower = CPU if self.device == "auto" else device
         cut_keys = keys(self._seed, _CUTS, first, count)
-        trees = grow(scale_rows(sample, self._scaling), members, pools, cut_keys, depth, terms, self._units(), grower)
+        trees = grow(scale_rows(sample, self._scaling), members, pools, cut_keys, depth, terms, self._units(), device)
         if earlier and (trees.columns.shape[1], terms) != (earlier[0].columns.shape[1], earlier[0].weights.shape[1]):
-            raise InputError("With warm_start=True, extension_level and max_features must keep a cut's column count.")
+            raise InputError(
+                "With warm_start=True, extension_level and max_features must not change the number of columns per cut."
+            )
         self._trees: Trees = concatenate([*earlier, trees]) if earlier else trees
+
+    def _check_size(self, pool_size: int, terms: int) -> None:
+        trees, size = int(self.n_estimators), self.max_samples_
+        check_product(_MOST_SAMPLED, "Lower `n_estimators` or `max_samples`.", trees=trees, rows_per_tree=size)
+        check_product(_MOST_SAMPLED, "Lower `n_estimators` or `max_features`.", trees=trees, columns_per_tree=pool_size)
+        advice = "Lower `n_estimators`, `max_samples` or `extension_level`."
+        check_product(_MOST_WEIGHTS, advice, trees=trees, rows_per_tree=size, columns_per_cut=terms)
 
     def _needs_more_trees(self, population: Population) -> bool:
         grown = len(self._trees.roots)
@@ -102,17 +152,26 @@ class Forest(Detector):
             warnings.warn("Warm-start fitting without increasing n_estimators does not fit new trees.", stacklevel=5)
             return False
         if self._sample_size(population.size) != self.max_samples_:
-            raise InputError(f"With warm_start=True, max_samples must stay at {self.max_samples_} rows a tree.")
+            raise InputError(f"With warm_start=True, max_samples must stay at {self.max_samples_} rows per tree.")
         return True
 
     def _sample_size(self, n_rows: int) -> int:
         if isinstance(self.max_samples, str):
             return min(256, n_rows)
-        if not isinstance(self.max_samples, Integral):
-            return max(1, int(self.max_samples * n_rows))
-        if self.max_samples > n_rows:
-            warnings.warn(f"max_samples={self.max_samples} is above the {n_rows} rows; using all.", stacklevel=5)
-        return min(int(self.max_samples), n_rows)
+        is_count = isinstance(self.max_samples, Integral)
+        size = int(self.max_samples) if is_count else max(1, int(self.max_samples * n_rows))
+        if size > n_rows:
+            message = f"max_samples={size} is more than the {n_rows} rows, so max_samples will be set to n_samples"
+            warnings.warn(f"{message} for estimation.", stacklevel=5)
+        if size < _FEWEST_USEFUL_ROWS <= n_rows:
+            message = (
+                f"max_samples={self.max_samples} gives each tree {size} of the {n_rows:,} rows, and such trees score "
+                f"every row 0.5. Give each at least {_FEWEST_USEFUL_ROWS} rows, or use 'auto'."
+            )
+            if not is_count or size == 1:
+                raise InputError(message)
+            warnings.warn(message, stacklevel=5)
+        return min(size, n_rows)
 
     def _pool_size(self, n_columns: int) -> int:
         if not isinstance(self.max_features, Integral):
@@ -161,7 +220,7 @@ class Forest(Detector):
 
 
 def _take(rows: Rows, wanted: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-    """In one read: the trees' rows, each tree's indices into them, and the further samples' rows."""
+    """Read all samples at once. Returns the trees' rows, each tree's indices into them, and the other samples."""
     for_trees, *others = wanted
     if for_trees.size >= len(rows):
         sample = rows.take(np.arange(len(rows)))

@@ -1,9 +1,15 @@
 """Isolation Forest."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
+import numpy as np
+
+from gpuanom.detector.parameters import BOOLEAN, Constraints, whole_number
 from gpuanom.forest.base import Forest
 from gpuanom.forest.sklearn_import import imported_state
+
+if TYPE_CHECKING:
+    from sklearn import ensemble
 
 
 class IsolationForest(Forest):
@@ -14,34 +20,55 @@ class IsolationForest(Forest):
     Parameters
     ----------
     n_estimators : int, default=100
+        The number of trees, at most 100,000.
     max_samples : "auto", int or float, default="auto"
-        Rows a tree: at most 256, a count, or a share of the rows.
+        The number of rows sampled per tree, as a count or as a share of the rows. "auto" is at most 256.
     contamination : "auto" or float, default="auto"
-        The share of the fitted rows to call outliers. "auto" calls a score above 0.5 an outlier and saves
-        a pass over the rows.
+        The share of the fitted rows to flag, from 0 to 0.5. With 0, only rows stranger than all of them are flagged.
+        "auto" flags scores above 0.5, and saves a pass over the rows.
     max_features : int or float, default=1.0
         The count or share of the columns that each tree may cut.
     bootstrap : bool, default=False
         Whether a tree's rows are drawn with replacement.
     max_depth : int, optional
-        At most 255. By default ``ceil(log2(max_samples))``.
+        The depth of the trees, at most 255. The default is ``ceil(log2(max_samples))``.
     tail_guard : bool, default=False
         Whether a score keeps rising past the sampled range, so that a value a thousand times too large
         outranks one that is just outside.
     device : {"auto", "cpu", "cuda"}, default="auto"
         Where to fit and score. The trees and the scores are the same on each.
     n_jobs : int, optional
-        CPU threads; all cores by default.
+        The number of CPU threads. The default is all cores.
     random_state : int or RandomState, optional
+        The seed. The same seed gives the same forest.
     warm_start : bool, default=False
         Whether `fit` keeps the trees it has and adds more, up to `n_estimators`.
+    verbose : int, default=0
+        Accepted for compatibility with scikit-learn, and ignored.
 
     Attributes
     ----------
     max_samples_ : int
-    offset_, device_, n_features_in_, feature_names_in_
-        As on every detector.
+        The number of rows that each tree was grown on.
+    offset_ : float
+        The opposite of the anomaly score above which a row is flagged.
+    device_ : str
+        Where the fit ran: "cpu" or "cuda".
+    n_features_in_ : int
+        The number of fitted columns.
+    feature_names_in_ : ndarray of str
+        The names of the fitted columns, if they had names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpuanom import IsolationForest
+    >>> X = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> IsolationForest(random_state=0).fit(X).predict([[0, 0], [6, 6]])
+    array([ 1, -1])
     """
+
+    _constraints: ClassVar[Constraints] = Forest._constraints | {"verbose": [whole_number(0), BOOLEAN]}
 
     def __init__(
         self,
@@ -55,15 +82,34 @@ class IsolationForest(Forest):
         tail_guard: bool = False,
         device: str = "auto",
         n_jobs: int | None = None,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         warm_start: bool = False,
+        verbose: int = 0,
     ) -> None:
         self._set_parameters(locals())
 
     @classmethod
-    def from_sklearn(cls, model: Any, device: str = "auto") -> Self:
-        """A forest with the trees and threshold of a fitted `sklearn.ensemble.IsolationForest`.
+    def from_sklearn(cls, model: "ensemble.IsolationForest", device: str = "auto") -> Self:
+        """Take over the trees and the threshold of a fitted scikit-learn forest.
 
-        Its scores are within 1e-6 of that forest's. It refuses rows with NaN.
+        Parameters
+        ----------
+        model : sklearn.ensemble.IsolationForest
+            The fitted forest. A subclass is refused.
+        device : {"auto", "cpu", "cuda"}, default="auto"
+            Where to score.
+
+        Returns
+        -------
+        IsolationForest
+            A fitted forest whose scores are within 1e-6 of those of `model`. It refuses rows with NaN.
+
+        Examples
+        --------
+        >>> from sklearn import ensemble
+        >>> from gpuanom import IsolationForest
+        >>> theirs = ensemble.IsolationForest(random_state=0).fit([[0], [1], [2]] * 20 + [[30]])
+        >>> IsolationForest.from_sklearn(theirs).predict([[1], [30]])
+        array([ 1, -1])
         """
         return cls.from_state(imported_state(model), device)

@@ -1,7 +1,7 @@
-"""A fitted scikit-learn IsolationForest as our arrays."""
+"""Converting a fitted scikit-learn IsolationForest to the content of a model file."""
 
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -11,10 +11,14 @@ from gpuanom.errors import InputError
 from gpuanom.forest.scaling import SCALE, SMALLEST, scaling_table
 from gpuanom.forest.trees import Trees, concatenate
 
-_SHARED_PARAMETERS = "n_estimators", "max_samples", "contamination", "max_features", "bootstrap"
+if TYPE_CHECKING:
+    from sklearn import ensemble
+    from sklearn.tree import ExtraTreeRegressor
+
+SHARED_PARAMETERS = "n_estimators", "max_samples", "contamination", "max_features", "bootstrap"
 
 
-def imported_state(model: Any) -> State:
+def imported_state(model: "ensemble.IsolationForest") -> State:
     from sklearn.ensemble import IsolationForest
 
     if type(model) is not IsolationForest:
@@ -35,7 +39,7 @@ def imported_state(model: Any) -> State:
     if len(lost):
         raise InputError(f"Cannot reproduce this forest: its cuts in column {lost[0]} span more than 29 decades.")
 
-    parameters = {name: getattr(model, name) for name in _SHARED_PARAMETERS}
+    parameters = {name: getattr(model, name) for name in SHARED_PARAMETERS}
     parameters["random_state"] = model.random_state if isinstance(model.random_state, Integral) else None
     names = getattr(model, "feature_names_in_", None)
     values = {"parameters": parameters, "n_features": width, "feature_names": None if names is None else list(names)}
@@ -44,7 +48,7 @@ def imported_state(model: Any) -> State:
     return State(arrays, values)
 
 
-def _tree(estimator: Any, features: np.ndarray, width: int) -> Trees:
+def _tree(estimator: "ExtraTreeRegressor", features: np.ndarray, width: int) -> Trees:
     tree = estimator.tree_
     is_split = tree.children_left >= 0
     links = np.where(is_split, np.cumsum(is_split) - 1, ~tree.n_node_samples).astype(np.int32)

@@ -4,17 +4,16 @@ import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
-from numbers import Integral
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
 from gpuanom.core.model_file import State
-from gpuanom.core.typing import Array
-from gpuanom.detector.base import Detector
+from gpuanom.core.typing import Array, Data, Result
+from gpuanom.detector.base import Detector, like_input
+from gpuanom.detector.parameters import BOOLEAN, Constraints, check_product, one_of, whole_number
 from gpuanom.device import Device, Gpu, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, as_rows
@@ -22,9 +21,14 @@ from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.nearest import ALGORITHMS, Neighbors, nearest
 from gpuanom.neighbors.search.space import METRICS, times_power_of_two
 
-NEIGHBOR_COUNT = Interval(Integral, 1, None, closed="left")
-METRIC = StrOptions(set(METRICS))
+# scikit-learn's other names for the same things.
+_METRIC_ALIASES = {"minkowski": "euclidean", "l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}
+_ALGORITHM_ALIASES = {"kd_tree": "tree", "ball_tree": "tree"}
 
+NEIGHBOR_COUNT = whole_number(1, 100_000)
+METRIC = one_of(*METRICS, *_METRIC_ALIASES)
+
+_MOST_NEIGHBOR_PAIRS = 5_000_000_000  # a fit holds all of them, at 8 or 12 bytes each
 _EXPLAINING_NEIGHBORS = 20
 _FENCE_SAMPLE = 4096
 _TIE_MARGIN = 1e-5
@@ -33,7 +37,7 @@ _TIE_MARGIN = 1e-5
 def _for_novelties(detector: "NeighborDetector") -> bool:
     if not detector.novelty:
         raise AttributeError(
-            "With novelty=False a fitted row would be its own neighbour here. Use fit_predict or training_scores_ "
+            "With novelty=False, a fitted row would be its own neighbour here. Use fit_predict or training_scores_ "
             "for the fitted rows, or set novelty=True to score new ones."
         )
     return True
@@ -59,19 +63,18 @@ class NeighborDetector(Detector):
     metric: str
     training_scores_: np.ndarray
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **Detector._parameter_constraints,
-        "algorithm": [StrOptions(set(ALGORITHMS))],
-        "novelty": ["boolean"],
+    _constraints: ClassVar[Constraints] = Detector._constraints | {
+        "algorithm": [one_of(*ALGORITHMS, *_ALGORITHM_ALIASES)],
+        "novelty": [BOOLEAN],
     }
 
     compares_distances = True
     _index: Index
-    _point_scores: np.ndarray  # `training_scores_` by position
+    _point_scores: np.ndarray  # the training score of each of the index's points
 
     @abstractmethod
     def _fit_points(self, rows: Rows, positions: Array, device: Device) -> Array:
-        """Set the state besides `_index`, and return the score of each of its points."""
+        """Set the rest of the fitted state, and return the score of each of the index's points."""
 
     @abstractmethod
     def _score_queries(self, queries: Queries, device: Device) -> Array:
@@ -82,32 +85,47 @@ class NeighborDetector(Detector):
         """How many neighbours the parameters ask for."""
 
     @available_if(_for_outliers)
-    def fit_predict(self, X: Any, y: None = None, **fit_options: Any) -> Any:
-        """Fit, and label the rows of `X`: -1 for an outlier, 1 for any other. Only with `novelty=False`."""
+    def fit_predict(self, X: Data, y: None = None, **fit_options: Data) -> Result:
+        """Fit the detector, and label the fitted rows. This needs `novelty=False`.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to fit and label. Each is left out of its own neighbourhood.
+        y : None
+            Ignored, as in scikit-learn.
+        **fit_options
+            Passed on to `fit`, such as the `sample_weight` of `KernelDensity`.
+
+        Returns
+        -------
+        array of shape (n_samples,)
+            -1 for an outlier and 1 for any other row. A NumPy array, unless `X` is a tensor or is on a GPU.
+
+        Examples
+        --------
+        >>> from gpuanom import LocalOutlierFactor
+        >>> LocalOutlierFactor(n_neighbors=2).fit_predict([[0], [1], [2], [30]])
+        array([ 1,  1,  1, -1])
+        """
         rows = as_rows(X)
-        self.fit(rows, **fit_options)
+        self.fit(rows, y, **fit_options)
         labels = np.where(-self.training_scores_ < self.offset_, -1, 1)
-        return rows.wrap(choose_device("cuda").put(labels) if rows.on_gpu else labels, "predict")
+        with rows.on_own_device():
+            return like_input(rows, choose_device("cuda").put(labels) if rows.on_gpu else labels, "predict", False)
 
-    @available_if(_for_novelties)
-    def anomaly_score(self, X: Any) -> Any:
-        """One score for each new row; higher is stranger. Only with `novelty=True`."""
-        return super().anomaly_score(X)
+    anomaly_score = available_if(_for_novelties)(Detector.anomaly_score)
+    score_samples = available_if(_for_novelties)(Detector.score_samples)
+    decision_function = available_if(_for_novelties)(Detector.decision_function)
+    predict = available_if(_for_novelties)(Detector.predict)
 
-    @available_if(_for_novelties)
-    def score_samples(self, X: Any) -> Any:
-        """The opposite of `anomaly_score`: lower is stranger. Only with `novelty=True`."""
-        return super().score_samples(X)
+    @property
+    def _search_metric(self) -> str:
+        return _METRIC_ALIASES.get(self.metric, self.metric)
 
-    @available_if(_for_novelties)
-    def decision_function(self, X: Any) -> Any:
-        """`score_samples - offset_`: negative for outliers. Only with `novelty=True`."""
-        return super().decision_function(X)
-
-    @available_if(_for_novelties)
-    def predict(self, X: Any) -> Any:
-        """-1 for a new row that is an outlier, 1 for any other. Only with `novelty=True`."""
-        return super().predict(X)
+    @property
+    def _search_algorithm(self) -> str:
+        return _ALGORITHM_ALIASES.get(self.algorithm, self.algorithm)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -116,20 +134,25 @@ class NeighborDetector(Detector):
 
     def _fit(self, rows: Rows, device: Device, weights: np.ndarray | None) -> None:
         require_two_rows(len(rows))
-        self._index, positions = Index.build(rows.read(0, len(rows), device), self.metric, device)
+        self._index, positions = Index.build(rows.read(0, len(rows), device), self._search_metric, device)
         self._keep_scores(self._fit_points(rows, positions, device), positions, device)
 
     def _keep_scores(self, scores: Array, positions: Array, device: Device) -> None:
         self._point_scores, self.training_scores_ = device.get(scores), device.get(scores[positions])
 
-    def _fitting_neighbors(self, name: str, available: int, kind: str = "rows") -> int:
-        """The neighbours asked for, or all that there are, with a warning."""
-        if self._neighbors_asked() > available:
-            message = f"{name}={self._neighbors_asked()} is more than the {available} other {kind}; using all of them."
-            warnings.warn(message, stacklevel=6)
-        return min(self._neighbors_asked(), available)
+    def _fitting_neighbors(self, name: str) -> int:
+        """The number of neighbours that the parameter `name` asks for or, with a warning, all that there are."""
+        asked, available = self._neighbors_asked(), self._index.row_count - 1
+        if asked > available:
+            warnings.warn(f"{name}={asked} is more than the {available} other rows; using all of them.", stacklevel=6)
+        self._check_neighbor_pairs(name)
+        return min(asked, available)
 
-    def _training_scores(self, X: Any, rows: Rows) -> np.ndarray:
+    def _check_neighbor_pairs(self, name: str) -> None:
+        count, advice = len(self._index), f"Lower `{name}`, or fit on a sample of the rows."
+        check_product(_MOST_NEIGHBOR_PAIRS, advice, distinct_rows=count, neighbours=min(self._neighbors_asked(), count))
+
+    def _training_scores(self, X: Data | Rows, rows: Rows) -> np.ndarray:
         return self.training_scores_
 
     def _score(self, X: Array, device: Device, leave_out_match: bool = False) -> Array:
@@ -153,7 +176,7 @@ class NeighborDetector(Detector):
         return scores
 
     def _explain(self, X: Array, device: Device, leave_out_match: bool | None = None) -> Array:
-        """How far each value is from those of the row's nearest distinct rows: the root of the mean square."""
+        """The root mean square of each value's differences from those of the row's nearest distinct rows."""
         xp, index = device.xp, self._index
         if not len(X):
             return xp.empty(X.shape)
@@ -172,14 +195,15 @@ class NeighborDetector(Detector):
         return times_power_of_two(gaps, (0 if stretch is None else stretch[:, None]) - index.space.exponent, xp)
 
     def rank_matrix(self, X: Array, device: Device) -> Array:
-        """What table jobs rank by: finite, and with one exact match left out."""
+        """Finite scores of a matrix on `device`. A row that equals a fitted row gets that row's training score."""
         return self._score(X, device, leave_out_match=True)
 
     def explain_matrix(self, X: Array, device: Device) -> Array:
+        """Each column's contribution to the scores of `rank_matrix`."""
         return self._explain(X, device, leave_out_match=True)
 
     def _nearest(self, queries: Queries, k: int, device: Device) -> Neighbors:
-        return nearest(self._index, queries, k, self.algorithm, device)
+        return nearest(self._index, queries, k, self._search_algorithm, device)
 
     def _on(self, device: Device, name: str) -> Array:
         """The fitted array `name` on `device`."""
@@ -210,11 +234,11 @@ class NeighborDetector(Detector):
         fitted = len(self._index) if "_index" in vars(self) else n_rows
         measured = min(fitted, 200 * 1.5 ** min(n_columns, 64))
         seconds = n_rows * (5e-8 * self._neighbors_asked() + 5e-11 * measured * n_columns)
-        # A search is dozens of launches where a forest is one, so it takes more work to pay for a GPU.
+        # A search takes dozens of kernel launches where a forest takes one, so a GPU needs more work to pay off.
         return seconds / 20
 
     def batch_rows(self, rows: Rows, device: Device) -> int:
-        """Large batches, since the more queries are sorted together, the more of its walk each shares with the next."""
+        """Batches are large, because queries that are sorted together share more of their walks through the tree."""
         row_bytes = 12 * max(self._neighbors_asked(), _EXPLAINING_NEIGHBORS) + 48 * rows.shape[1] + 64
         return max(256, (1 << 32 if isinstance(device, Gpu) else 1 << 26) // row_bytes)
 
@@ -235,7 +259,10 @@ def require_two_rows(count: int) -> None:
 
 
 def stretched(values: Array, queries: Queries, exponent: int, device: Device) -> Array:
-    """Values that grow with a query's distances, at full size and times `2**exponent`; finite at any size."""
+    """Undo the shrinking of far queries in values proportional to distance, and multiply by `2**exponent`.
+
+    A result that would overflow is the largest float.
+    """
     xp = device.xp
     values = times_power_of_two(values, exponent if queries.stretch is None else queries.stretch + exponent, xp)
     return xp.minimum(values, np.finfo("f8").max, out=values)

@@ -1,11 +1,10 @@
 """The distance to the nearest rows."""
 
-from typing import Any, ClassVar
-
-from sklearn.utils._param_validation import StrOptions
+from typing import ClassVar
 
 from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array
+from gpuanom.detector.parameters import Constraints, one_of
 from gpuanom.device import Device
 from gpuanom.inputs import Rows
 from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, stretched
@@ -20,17 +19,22 @@ class NeighborDistance(NeighborDetector):
     Parameters
     ----------
     n_neighbors : int, default=20
+        The number of neighbours, at most 100,000.
     method : {"mean", "largest"}, default="mean"
+        Whether the score is the mean or the largest of the distances.
     metric : {"euclidean", "manhattan", "cosine"}, default="euclidean"
-    algorithm : {"auto", "tree", "brute", "cuml"}, default="auto"
-        How neighbours are found. All are exact.
-    contamination : "auto" or float in (0, 0.5], default="auto"
-        The share of the fitted rows that are outliers. "auto" flags scores above Tukey's upper fence of theirs.
+        The distance between rows. scikit-learn's other names for these are accepted too.
+    algorithm : {"auto", "tree", "brute", "cuml", "kd_tree", "ball_tree"}, default="auto"
+        How neighbours are found. All find the same ones, and the last two mean "tree".
+    contamination : "auto" or float, default="auto"
+        The share of the fitted rows to flag, from 0 to 0.5. With 0, only rows stranger than all of them are flagged.
+        "auto" flags scores above Tukey's upper fence of the training scores.
     novelty : bool, default=False
-        False labels the fitted rows, through `fit_predict`; True scores new rows.
+        False offers `fit_predict`, which labels the fitted rows. True offers `predict` and scores for new rows.
     device : {"auto", "cpu", "cuda"}, default="auto"
-    n_jobs : int or None, default=None
-        CPU threads. None means all cores.
+        Where to fit and score.
+    n_jobs : int, optional
+        The number of CPU threads. The default is all cores.
 
     Attributes
     ----------
@@ -38,12 +42,27 @@ class NeighborDistance(NeighborDetector):
         Each fitted row's distance, with the row itself left out.
     n_neighbors_ : int
         `n_neighbors`, or the number of other rows if that is less.
+    offset_ : float
+        The opposite of the anomaly score above which a row is flagged.
+    device_ : str
+        Where the fit ran: "cpu" or "cuda".
+    n_features_in_ : int
+        The number of fitted columns.
+    feature_names_in_ : ndarray of str
+        The names of the fitted columns, if they had names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpuanom import NeighborDistance
+    >>> X = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> NeighborDistance(novelty=True).fit(X).predict([[0, 0], [6, 6]])
+    array([ 1, -1])
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **NeighborDetector._parameter_constraints,
+    _constraints: ClassVar[Constraints] = NeighborDetector._constraints | {
         "n_neighbors": [NEIGHBOR_COUNT],
-        "method": [StrOptions({"mean", "largest"})],
+        "method": [one_of("mean", "largest")],
         "metric": [METRIC],
     }
 
@@ -68,13 +87,13 @@ class NeighborDistance(NeighborDetector):
         return int(self.n_neighbors)
 
     def _fit_points(self, rows: Rows, positions: Array, device: Device) -> Array:
-        self.n_neighbors_ = self._fitting_neighbors("n_neighbors", len(rows) - 1)
-        payload = self._index, self.n_neighbors_, self.method, self.algorithm
+        self.n_neighbors_ = self._fitting_neighbors("n_neighbors")
+        payload = self._index, self.n_neighbors_, self.method, self._search_algorithm
         return rows.spread(_own_distances, payload, len(self._index), device)[0]
 
     def _score_queries(self, queries: Queries, device: Device) -> Array:
         k = min(self.n_neighbors_, len(self._index))
-        return _distances(self._index, self.n_neighbors_, self.method, self.algorithm, queries, k, device)
+        return _distances(self._index, self.n_neighbors_, self.method, self._search_algorithm, queries, k, device)
 
     def _state(self) -> State:
         state = super()._state()
@@ -95,7 +114,7 @@ def _own_distances(payload: tuple[Index, int, str, str], start: int, stop: int, 
 def _distances(
     index: Index, wanted: int, method: str, algorithm: str, queries: Queries, k: int, device: Device
 ) -> Array:
-    """The `wanted` nearest rows are among the `k` nearest distinct ones."""
+    """Each query's distance to its `wanted` nearest rows, which are among its `k` nearest distinct ones."""
     found = nearest(index, queries, k, algorithm, device)
     means, largest = row_distances(found, queries.skips, index.tree(device).repeats, wanted, device)
     distances = means if method == "mean" else largest.astype("f8")

@@ -1,18 +1,18 @@
 """GLOSH, the outlier score of HDBSCAN."""
 
-from numbers import Integral
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
-from sklearn.utils._param_validation import Interval
 
 from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array
+from gpuanom.detector.parameters import NONE, Constraints, whole_number
 from gpuanom.device import Device
 from gpuanom.inputs import Rows
 from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, stretched
 from gpuanom.neighbors.clusters.hierarchy import ancestor_jumps, build_hierarchy, summarise
 from gpuanom.neighbors.clusters.spanning_tree import spanning_tree
+from gpuanom.neighbors.repeats import has_few_common_rows, needed_neighbors, neighborhood_radii
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.nearest import nearest_reduced
 from gpuanom.neighbors.search.neighborhoods import row_distances
@@ -30,34 +30,52 @@ class GLOSH(NeighborDetector):
     ----------
     min_cluster_size : int, default=5
         The fewest rows that make a cluster.
-    min_samples : int or None, default=None
-        A row's core distance is the distance to this many other rows. None means `min_cluster_size`.
+    min_samples : int, optional
+        A row's core distance is the distance to this many other rows, at most 100,000. The default is
+        `min_cluster_size`.
     metric : {"euclidean", "manhattan", "cosine"}, default="euclidean"
-    algorithm : {"auto", "tree", "brute", "cuml"}, default="auto"
-        How core distances are found. All are exact.
-    contamination : "auto" or float in (0, 0.5], default="auto"
-        The share of the fitted rows that are outliers. "auto" puts the threshold at Tukey's upper fence of
-        `1 / (1 - score)` over them.
+        The distance between rows. scikit-learn's other names for these are accepted too.
+    algorithm : {"auto", "tree", "brute", "cuml", "kd_tree", "ball_tree"}, default="auto"
+        How neighbours are found. All find the same ones, and the last two mean "tree".
+    contamination : "auto" or float, default="auto"
+        The share of the fitted rows to flag, from 0 to 0.5. With 0, only rows stranger than all of them are flagged.
+        "auto" flags scores above Tukey's upper fence, taken on `1 / (1 - score)` of the fitted rows.
     novelty : bool, default=False
-        False labels the fitted rows, through `fit_predict`; True scores new rows.
+        False offers `fit_predict`, which labels the fitted rows. True offers `predict` and scores for new rows.
     device : {"auto", "cpu", "cuda"}, default="auto"
-    n_jobs : int or None, default=None
-        CPU threads. None means all cores.
+        Where to fit and score.
+    n_jobs : int, optional
+        The number of CPU threads. The default is all cores.
 
     Attributes
     ----------
     outlier_scores_, training_scores_ : ndarray of shape (n_samples,)
         The score of each fitted row, from 0 to 1.
     labels_ : ndarray of shape (n_samples,)
-        The cluster of each fitted row, chosen by excess of mass; -1 is noise.
+        The cluster of each fitted row, chosen by excess of mass. Noise is -1.
     min_samples_ : int
         `min_samples`, or the number of other rows if that is less.
+    offset_ : float
+        The opposite of the anomaly score above which a row is flagged.
+    device_ : str
+        Where the fit ran: "cpu" or "cuda".
+    n_features_in_ : int
+        The number of fitted columns.
+    feature_names_in_ : ndarray of str
+        The names of the fitted columns, if they had names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpuanom import GLOSH
+    >>> X = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> GLOSH(novelty=True).fit(X).predict([[0, 0], [6, 6]])
+    array([ 1, -1])
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **NeighborDetector._parameter_constraints,
-        "min_cluster_size": [Interval(Integral, 2, None, closed="left")],
-        "min_samples": [None, NEIGHBOR_COUNT],
+    _constraints: ClassVar[Constraints] = NeighborDetector._constraints | {
+        "min_cluster_size": [whole_number(2)],
+        "min_samples": [NONE, NEIGHBOR_COUNT],
         "metric": [METRIC],
     }
 
@@ -87,8 +105,8 @@ class GLOSH(NeighborDetector):
 
     def _fit_points(self, rows: Rows, positions: Array, device: Device) -> Array:
         xp, index = device.xp, self._index
-        self.min_samples_ = self._fitting_neighbors("min_samples", len(rows) - 1)
-        payload = index, self.min_samples_, self.algorithm
+        self.min_samples_ = self._fitting_neighbors("min_samples")
+        payload = index, self.min_samples_, self._search_algorithm
         cores, resolutions, seeds = rows.spread(_own_cores, payload, len(index), device)
         edges = spanning_tree(index, cores, seeds, device)
         weights, resolutions = (
@@ -112,7 +130,11 @@ class GLOSH(NeighborDetector):
         entries = xp.maximum(xp.maximum(found.distances, cores[:, None]), self._on(device, "_levels")[found.positions])
         best = xp.arange(len(cores)), entries.argmin(axis=1)
         levels, clusters = stretched(entries[best], queries, 0, device), self._on(device, "_clusters")
-        clusters = self._cluster_at(clusters[found.positions[best]], levels, device)
+        # A new row often enters at the very level where its cluster ends. That must count as a tie even if the fit
+        # rounded the distance differently.
+        tie_margin = (index.points.shape[1] + 2) * float(np.finfo(index.space.dtype).eps)
+        reached = xp.minimum(levels, np.finfo("f8").max / 2) * (1 + tie_margin)
+        clusters = self._cluster_at(clusters[found.positions[best]], reached, device)
         return _scores(self._on(device, "_lowest")[clusters], levels, device)
 
     def _cluster_at(self, clusters: Array, levels: Array, device: Device) -> Array:
@@ -127,7 +149,7 @@ class GLOSH(NeighborDetector):
         return clusters
 
     def _auto_threshold(self) -> float:
-        """Scores crowd below 1, so the fence is put on the ratio of distances behind them."""
+        """Scores crowd just below 1, so the fence is put on the ratio of distances that they come from."""
         return 1 - 1 / self._upper_fence(lambda scores: 1 / np.maximum(1 - scores, 1e-16))
 
     def _state(self) -> State:
@@ -154,14 +176,20 @@ class GLOSH(NeighborDetector):
 
 
 def _own_cores(payload: tuple[Index, int, str], start: int, stop: int, device: Device) -> tuple[Array, Array, Array]:
-    """Reduced core distances; the same if no row were repeated; and some points within the core distance."""
+    """For each point: its core distance, its resolution, and some points within its core distance.
+
+    The resolution is the core distance that it would have if no row repeated. Both are in reduced form.
+    """
     (index, wanted, algorithm), xp = payload, device.xp
     queries, k = index.own_queries(start, stop, device), min(wanted, len(index) - 1)
     found = nearest_reduced(index, queries, k, algorithm, device)
     cores = row_distances(found, queries.skips, index.tree(device).repeats, wanted, device)[1]
     within = found.distances[:, :_SEEDS] <= cores[:, None]
     seeds = xp.where(within, found.positions[:, :_SEEDS], queries.skips[:, None])
-    return cores, found.distances[:, -1].copy() if k else cores, seeds
+    if not k or not index.cached(device, ("few common rows", wanted), lambda: has_few_common_rows(index, wanted)):
+        return cores, found.distances[:, -1].copy() if k else cores, seeds
+    needed = needed_neighbors(found, queries.skips, index, wanted, device)
+    return cores, neighborhood_radii(found.distances, needed, queries.skips, index, device), seeds
 
 
 def _scores(lowest: Array, levels: Array, device: Device) -> Array:

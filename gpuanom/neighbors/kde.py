@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import replace
-from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from gpuanom.core.model_file import State
-from gpuanom.core.typing import Array
+from gpuanom.core.typing import Array, Data, Result
 from gpuanom.detector.base import Detector
+from gpuanom.detector.parameters import BOOLEAN, NONE, Constraints, number, one_of, whole_number
 from gpuanom.device import Device, to_host
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, is_dask
@@ -23,7 +22,7 @@ from gpuanom.neighbors.search.space import sum_columns
 
 # Sums in float32 keep their accuracy for weights down to this share of the largest.
 _FLOAT32_WEIGHT_RANGE = 1e-15
-# More than a new row at the very edge of a kernel can score above the fitted rows, in float64.
+# In float64, even a new row at the very edge of a kernel scores less than this much above the fitted rows.
 _UNREACHED_MARGIN = 40
 
 
@@ -36,39 +35,71 @@ class KernelDensity(NeighborDetector):
     Parameters
     ----------
     bandwidth : float or {"scott", "silverman", "cv"}, default="scott"
-        The rules scale with the data's spread and the kernel's width. "cv" maximises the leave-one-out likelihood
+        The kernel's width. The rules scale with the data's spread. "cv" maximises the leave-one-out likelihood
         of a sample of the rows, without its most isolated 5%.
     kernel : {"gaussian", "exponential", "tophat", "epanechnikov", "linear", "cosine"}, default="gaussian"
+        The kernel's shape.
     rtol : float in [0, 1), default=5e-6
-        The rows that a sum skips add at most this share to the density. 0 skips none.
-    n_neighbors : int or None, default=None
-        Sum over only this many nearest distinct rows: a lower bound that is tight in the tails.
-    algorithm : {"auto", "tree", "brute", "cuml"}, default="auto"
-        How those neighbours are found. All are exact.
-    contamination : "auto" or float in (0, 0.5], default="auto"
-        The share of the fitted rows that are outliers. "auto" flags scores above Tukey's upper fence of theirs.
+        The rows that a sum skips add at most this share to the density. With 0, none is skipped.
+    n_neighbors : int, optional
+        Sum over only this many nearest distinct rows, at most 100,000. That is a lower bound, and tight in the tails.
+    algorithm : {"auto", "tree", "brute", "cuml", "kd_tree", "ball_tree"}, default="auto"
+        How neighbours are found. All find the same ones, and the last two mean "tree".
+    contamination : "auto" or float, default="auto"
+        The share of the fitted rows to flag, from 0 to 0.5. With 0, only rows stranger than all of them are flagged.
+        "auto" flags scores above Tukey's upper fence of the training scores.
     novelty : bool, default=False
-        False labels the fitted rows, through `fit_predict`; True labels new rows, through `predict`.
+        False offers `fit_predict`, which labels the fitted rows. True offers `predict` and scores for new rows.
     device : {"auto", "cpu", "cuda"}, default="auto"
-    n_jobs : int or None, default=None
-        CPU threads. None means all cores.
+        Where to fit and score.
+    n_jobs : int, optional
+        The number of CPU threads. The default is all cores.
+    metric : "euclidean", default="euclidean"
+        The only supported metric. "l2" and "minkowski" mean the same.
+    atol : float, default=0
+        Accepted for compatibility with scikit-learn, and ignored: only `rtol` lets a sum skip rows.
+    breadth_first : bool, default=True
+        Accepted for compatibility with scikit-learn, and ignored.
+    leaf_size : int, default=40
+        Accepted for compatibility with scikit-learn, and ignored.
+    metric_params : None
+        Accepted for compatibility with scikit-learn. No supported metric has parameters.
 
     Attributes
     ----------
     training_scores_ : ndarray of shape (n_samples,)
-        Minus the log density at each fitted row, estimated from the other rows. Infinite where a compact kernel
-        reaches none.
+        Minus the log density at each fitted row, estimated from the other rows. It is infinite where a compact
+        kernel reaches none of them.
     bandwidth_ : float
+        The bandwidth that was used.
+    offset_ : float
+        The opposite of the anomaly score above which a row is flagged.
+    device_ : str
+        Where the fit ran: "cpu" or "cuda".
+    n_features_in_ : int
+        The number of fitted columns.
+    feature_names_in_ : ndarray of str
+        The names of the fitted columns, if they had names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpuanom import KernelDensity
+    >>> X = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> KernelDensity(novelty=True).fit(X).predict([[0, 0], [6, 6]])
+    array([ 1, -1])
     """
 
-    metric = "euclidean"
-
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **NeighborDetector._parameter_constraints,
-        "bandwidth": [Interval(Real, 0, None, closed="neither"), StrOptions({"scott", "silverman", "cv"})],
-        "kernel": [StrOptions(set(KERNELS))],
-        "rtol": [Interval(Real, 0, 1, closed="left")],
-        "n_neighbors": [None, NEIGHBOR_COUNT],
+    _constraints: ClassVar[Constraints] = NeighborDetector._constraints | {
+        "bandwidth": [number("a finite number above 0", lambda width: width > 0), one_of("scott", "silverman", "cv")],
+        "kernel": [one_of(*KERNELS)],
+        "rtol": [number("at least 0 and below 1", lambda share: 0 <= share < 1)],
+        "n_neighbors": [NONE, NEIGHBOR_COUNT],
+        "metric": [one_of("euclidean", "l2", "minkowski")],
+        "atol": [number("at least 0", lambda tolerance: tolerance >= 0)],
+        "breadth_first": [BOOLEAN],
+        "leaf_size": [whole_number(1)],
+        "metric_params": [NONE],
     }
 
     bandwidth: float | str
@@ -88,28 +119,65 @@ class KernelDensity(NeighborDetector):
         novelty: bool = False,
         device: str = "auto",
         n_jobs: int | None = None,
+        metric: str = "euclidean",
+        atol: float = 0,
+        breadth_first: bool = True,
+        leaf_size: int = 40,
+        metric_params: None = None,
     ) -> None:
         self._set_parameters(locals())
 
-    def fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
-        """Fit on the rows of `X`. Weights that are all whole numbers count repeats of their rows. `y` is ignored."""
+    def fit(self, X: Data, y: None = None, sample_weight: Data | None = None) -> Self:
+        """Fit the density to the rows of `X`. If the fit fails, an earlier one is left whole.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to learn from.
+        y : None
+            Ignored, as in scikit-learn.
+        sample_weight : array of shape (n_samples,), optional
+            The weight of each row. If all weights are whole numbers, they count repeats of their rows.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+
+        Examples
+        --------
+        >>> from gpuanom import KernelDensity
+        >>> KernelDensity(bandwidth=1).fit([[0], [1], [9]]).training_scores_.round(1)
+        array([ 2.1,  2.1, 33.6])
+        """
         return self._fit_weighted(X, sample_weight)
 
-    def anomaly_score(self, X: Any) -> Any:
-        """Minus the log density at each row."""
-        return Detector.anomaly_score(self, X)
+    anomaly_score = Detector.anomaly_score
+    score_samples = Detector.score_samples
+    decision_function = Detector.decision_function
 
-    def score_samples(self, X: Any) -> Any:
-        """The log density at each row."""
-        return Detector.score_samples(self, X)
+    def score(self, X: Data, y: None = None) -> float:
+        """Compute the log likelihood of the rows of `X`.
 
-    def decision_function(self, X: Any) -> Any:
-        """`score_samples - offset_`: negative for outliers."""
-        return Detector.decision_function(self, X)
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_samples, n_features)
+            The rows to score.
+        y : None
+            Ignored, as in scikit-learn.
 
-    def score(self, X: Any, y: None = None) -> float:
-        """The log likelihood of the rows of `X`. `y` is ignored."""
-        total = self._apply(X, "score_samples", wrap=False).sum()
+        Returns
+        -------
+        float
+            The sum of the log densities.
+
+        Examples
+        --------
+        >>> from gpuanom import KernelDensity
+        >>> round(KernelDensity(bandwidth=1).fit([[0], [0]]).score([[0], [1]]), 3)
+        -2.338
+        """
+        total = self.score_samples(X).sum()
         return float(total.compute() if is_dask(total) else total)
 
     def _neighbors_asked(self) -> int:
@@ -121,7 +189,7 @@ class KernelDensity(NeighborDetector):
         # At the edge of a compact kernel, float32 would lose a row or most of its value.
         precise = is_compact(self.kernel)
         if weights is None:
-            self._index, positions = Index.build(X, self.metric, device, precise)
+            self._index, positions = Index.build(X, "euclidean", device, precise)
             self._weights: np.ndarray | None = None
             self._keep_scores(self._fit_points(rows, positions, device), positions, device)
             return
@@ -129,7 +197,7 @@ class KernelDensity(NeighborDetector):
         weights = weights if counted else weights / weights.max()
         kept = weights > 0
         precise |= weights[kept].min() < _FLOAT32_WEIGHT_RANGE * weights.max()
-        self._index, positions = Index.build(X[device.put(kept)], self.metric, device, precise)
+        self._index, positions = Index.build(X[device.put(kept)], "euclidean", device, precise)
         self._weights = np.bincount(to_host(positions), weights[kept])
         self._point_scores = device.get(self._fit_points(rows, positions, device, counted))
         self.training_scores_ = np.empty(len(rows))
@@ -137,15 +205,16 @@ class KernelDensity(NeighborDetector):
         self.training_scores_[~kept] = to_host(self._score(X[device.put(~kept)], device))
 
     def _fit_points(self, rows: Rows, positions: Array, device: Device, counted: bool = True) -> Array:
-        """`counted`: a row is one unit of its point's weight. Otherwise it is an equal part of it."""
+        """If weights are `counted`, a row is one unit of its point's weight. Otherwise it is an equal part of it."""
+        self._check_neighbor_pairs("n_neighbors")
         xp, index = device.xp, self._index
-        density = Density(index, self._weights, self.kernel, self.rtol, self.n_neighbors, self.algorithm)
+        density = Density(index, self._weights, self.kernel, self.rtol, self.n_neighbors, self._search_algorithm)
         weights = density.point_weights(device)
         own = xp.ones(len(index)) if counted else weights / index.tree(device).repeats
         total = float(index.row_count if self._weights is None else self._weights.sum())
         others = total - own
         if not others.all():
-            raise InputError("sample_weight gives one row all of the weight, which leaves it no neighbours.")
+            raise InputError("`sample_weight` gives one row all of the weight, which leaves it no neighbours.")
         if isinstance(self.bandwidth, str):
             size = total if counted else total**2 / float((weights * own).sum())
             self.bandwidth_ = choose_bandwidth(self.bandwidth, density, self._point_weights(), size, device)
@@ -159,13 +228,13 @@ class KernelDensity(NeighborDetector):
         return xp.log(others / total) - xp.logaddexp(elsewhere, from_repeats)
 
     def _score_queries(self, queries: Queries, device: Device) -> Array:
-        settings = self._fitted_kernel, self.rtol, self.n_neighbors, self.algorithm, self.bandwidth_
+        settings = self._fitted_kernel, self.rtol, self.n_neighbors, self._search_algorithm, self.bandwidth_
         return -Density(self._index, self._weights, *settings).log_density(queries, device)
 
     def _point_weights(self) -> np.ndarray | None:
         return super()._point_weights() if self._weights is None else self._weights
 
-    def _contamination_threshold(self, scores: Any, weights: np.ndarray | None) -> float:
+    def _contamination_threshold(self, scores: Result, weights: np.ndarray | None) -> float:
         """Always finite, so that a row of zero density is always flagged."""
         return min(super()._contamination_threshold(scores, weights), self._worst_finite_score())
 
@@ -175,7 +244,7 @@ class KernelDensity(NeighborDetector):
         return float(min(scores.max(), scores.max(where=np.isfinite(scores), initial=self._auto_threshold())))
 
     def rank_matrix(self, X: Array, device: Device) -> Array:
-        """A row that a compact kernel does not reach comes after every row that it does, by its distance."""
+        """Finite scores: rows that a compact kernel does not reach rank above all others, by their distance."""
         xp, scores = device.xp, super().rank_matrix(X, device)
         if len(unreached := xp.flatnonzero(xp.isinf(scores))):
             gaps = self._explain(X[unreached], device, leave_out_match=True) / self.bandwidth_
@@ -196,7 +265,7 @@ class KernelDensity(NeighborDetector):
 
     def _restore(self, state: State) -> None:
         super()._restore(state)
-        state.require(self._index.space.metric == self.metric, "metric")
+        state.require(self._index.space.metric == "euclidean", "metric")
         self.bandwidth_, self._fitted_kernel = float(state.array("bandwidth", "f8", (1,))[0]), state.values["kernel"]
         state.require(0 < self.bandwidth_ < math.inf and self._fitted_kernel in KERNELS, "kernel or bandwidth")
         self._weights = state.array("weights", "f8", (len(self._index),)) if "weights" in state.arrays else None

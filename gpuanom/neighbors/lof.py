@@ -1,14 +1,16 @@
 """The local outlier factor."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array
+from gpuanom.detector.parameters import NONE, Constraints, number, whole_number
 from gpuanom.device import Device
 from gpuanom.inputs import Rows
 from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, stretched
+from gpuanom.neighbors.repeats import has_few_common_rows, needed_neighbors, neighborhood_radii
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.nearest import Neighbors, nearest
 from gpuanom.neighbors.search.neighborhoods import mean_over
@@ -18,51 +20,85 @@ class LocalOutlierFactor(NeighborDetector):
     """How much less dense a row's surroundings are than those of its neighbours (Breunig et al., 2000).
 
     Without repeated rows this is scikit-learn's estimator. With them, a neighbourhood is the `n_neighbors` nearest
-    distinct rows, each weighted by its repeats, so that no density is infinite.
+    distinct rows, each weighted by its repeats, so that no density is infinite. If a few distinct rows make up most
+    of the table, a neighbourhood ends as soon as it holds `n_neighbors` rows.
 
     Parameters
     ----------
     n_neighbors : int, default=20
-    metric : {"euclidean", "manhattan", "cosine"}, default="euclidean"
-    algorithm : {"auto", "tree", "brute", "cuml"}, default="auto"
-        How neighbours are found. All are exact.
-    contamination : "auto" or float in (0, 0.5], default="auto"
-        The share of the fitted rows that are outliers. "auto" flags a factor above 1.5.
+        The number of neighbours, at most 100,000.
+    metric : {"minkowski", "euclidean", "manhattan", "cosine"}, default="minkowski"
+        The distance between rows. "minkowski" is Euclidean or Manhattan, according to `p`.
+    algorithm : {"auto", "tree", "brute", "cuml", "kd_tree", "ball_tree"}, default="auto"
+        How neighbours are found. All find the same ones, and the last two mean "tree".
+    contamination : "auto" or float, default="auto"
+        The share of the fitted rows to flag, from 0 to 0.5. With 0, only rows stranger than all of them are flagged.
+        "auto" flags a factor above 1.5.
     novelty : bool, default=False
-        False labels the fitted rows, through `fit_predict`; True scores new rows.
+        False offers `fit_predict`, which labels the fitted rows. True offers `predict` and scores for new rows.
     device : {"auto", "cpu", "cuda"}, default="auto"
-    n_jobs : int or None, default=None
-        CPU threads. None means all cores.
+        Where to fit and score.
+    n_jobs : int, optional
+        The number of CPU threads. The default is all cores.
+    p : {1, 2}, default=2
+        The power of the Minkowski metric: 1 is Manhattan and 2 is Euclidean.
+    leaf_size : int, default=30
+        Accepted for compatibility with scikit-learn, and ignored.
+    metric_params : None
+        Accepted for compatibility with scikit-learn. No supported metric has parameters.
 
     Attributes
     ----------
     training_scores_ : ndarray of shape (n_samples,)
         The factor of each fitted row: near 1 for a typical row, and higher for an outlier.
     negative_outlier_factor_ : ndarray of shape (n_samples,)
-        Its opposite, as in scikit-learn.
+        The opposite of `training_scores_`, as in scikit-learn.
     n_neighbors_ : int
-        `n_neighbors`, or the number of other distinct rows if that is less.
+        `n_neighbors`, or the number of other rows if that is less.
     n_samples_fit_ : int
+        The number of fitted rows.
+    offset_ : float
+        The opposite of the anomaly score above which a row is flagged.
+    device_ : str
+        Where the fit ran: "cpu" or "cuda".
+    n_features_in_ : int
+        The number of fitted columns.
+    feature_names_in_ : ndarray of str
+        The names of the fitted columns, if they had names.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gpuanom import LocalOutlierFactor
+    >>> X = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> LocalOutlierFactor(novelty=True).fit(X).predict([[0, 0], [6, 6]])
+    array([ 1, -1])
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        **NeighborDetector._parameter_constraints,
+    _constraints: ClassVar[Constraints] = NeighborDetector._constraints | {
         "n_neighbors": [NEIGHBOR_COUNT],
         "metric": [METRIC],
+        "p": [number("1 or 2", lambda power: power in (1, 2))],
+        "leaf_size": [whole_number(1)],
+        "metric_params": [NONE],
     }
 
+    p: float
     n_neighbors: int
 
     def __init__(
         self,
         n_neighbors: int = 20,
         *,
-        metric: str = "euclidean",
+        metric: str = "minkowski",
         algorithm: str = "auto",
         contamination: str | float = "auto",
         novelty: bool = False,
         device: str = "auto",
         n_jobs: int | None = None,
+        p: float = 2,
+        leaf_size: int = 30,
+        metric_params: None = None,
     ) -> None:
         self._set_parameters(locals())
 
@@ -74,30 +110,56 @@ class LocalOutlierFactor(NeighborDetector):
     def n_samples_fit_(self) -> int:
         return self._index.row_count
 
+    @property
+    def _search_metric(self) -> str:
+        return "manhattan" if (self.metric, self.p) == ("minkowski", 1) else super()._search_metric
+
     def _neighbors_asked(self) -> int:
         return int(self.n_neighbors)
 
     def _fit_points(self, rows: Rows, positions: Array, device: Device) -> Array:
         xp, index = device.xp, self._index
-        self.n_neighbors_ = self._fitting_neighbors("n_neighbors", len(index) - 1, "distinct rows")
-        found = Neighbors(*rows.spread(_own_neighbors, (index, self.n_neighbors_, self.algorithm), len(index), device))
-        if self.n_neighbors_:
-            # Distinct rows can still be too close for their distance to be squared.
-            k_distances = xp.maximum(found.distances[:, -1].astype("f8"), np.finfo(index.space.dtype).tiny ** 0.5)
+        self.n_neighbors_ = self._fitting_neighbors("n_neighbors")
+        self._few_common_rows = len(index) > 1 and has_few_common_rows(index, self.n_neighbors_)
+        payload = index, min(self.n_neighbors_, len(index) - 1), self._search_algorithm
+        found = Neighbors(*rows.spread(_own_neighbors, payload, len(index), device))
+        skips = xp.arange(len(index), dtype="i4")
+        needed = self._needed(found, skips, device)
+        if len(index) == 1:
+            # All rows are equal, so any other row is as strange as their precision can tell.
+            radii = xp.full(1, index.space.largest_coordinate * float(np.finfo(index.space.dtype).eps))
+        elif needed is None:
+            radii = found.distances[:, -1].astype("f8")
         else:
-            # All rows are equal, and any other row is as strange as their precision can tell.
-            k_distances = xp.full(1, index.space.largest_coordinate * float(np.finfo(index.space.dtype).eps))
-        skips, repeats = xp.arange(len(index), dtype="i4"), index.tree(device).repeats
-        reaches = mean_over(found, skips, repeats, k_distances, True, device)
+            radii = neighborhood_radii(found.distances, needed, skips, index, device)
+        # Distinct rows can still be too close for their distance to be squared.
+        k_distances = xp.maximum(radii, float(np.finfo(index.space.dtype).tiny ** 0.5))
+        reaches = self._mean(found, needed, skips, k_distances, True, device)
         densities = 1 / reaches
         self._k_distances, self._densities = device.get(k_distances), device.get(densities)
-        return reaches * mean_over(found, skips, repeats, densities, False, device)
+        return reaches * self._mean(found, needed, skips, densities, False, device)
 
     def _score_queries(self, queries: Queries, device: Device) -> Array:
-        found, repeats = self._nearest(queries, max(1, self.n_neighbors_), device), self._index.tree(device).repeats
-        reaches = mean_over(found, queries.skips, repeats, self._on(device, "_k_distances"), True, device)
-        densities = mean_over(found, queries.skips, repeats, self._on(device, "_densities"), False, device)
+        found = self._nearest(queries, max(1, min(self.n_neighbors_, len(self._index))), device)
+        neighborhoods = found, self._needed(found, queries.skips, device), queries.skips
+        reaches = self._mean(*neighborhoods, self._on(device, "_k_distances"), True, device)
+        densities = self._mean(*neighborhoods, self._on(device, "_densities"), False, device)
         return stretched(reaches * densities, queries, 0, device)
+
+    def _needed(self, found: Neighbors, skips: Array, device: Device) -> Array | None:
+        """A mask of the found points that belong to each neighbourhood, or None if all do."""
+        return needed_neighbors(found, skips, self._index, self.n_neighbors_, device) if self._few_common_rows else None
+
+    def _mean(
+        self, found: Neighbors, needed: Array | None, skips: Array, values: Array, reach: bool, device: Device
+    ) -> Array:
+        """`mean_over` the needed neighbours."""
+        xp, repeats = device.xp, self._index.tree(device).repeats
+        if needed is not None:
+            # The other neighbours are replaced by an extra point that has no weight.
+            found = Neighbors(found.distances, xp.where(needed, found.positions, np.int32(len(repeats))))
+            repeats, values = (xp.concatenate([array, xp.zeros(1, array.dtype)]) for array in (repeats, values))
+        return mean_over(found, skips, repeats, values, reach, device)
 
     def _auto_threshold(self) -> float:
         return 1.5
@@ -105,7 +167,7 @@ class LocalOutlierFactor(NeighborDetector):
     def _state(self) -> State:
         state = super()._state()
         state.arrays |= {"k_distances": self._k_distances, "densities": self._densities}
-        state.values["n_neighbors"] = self.n_neighbors_
+        state.values |= {"n_neighbors": self.n_neighbors_, "few_common_rows": self._few_common_rows}
         return state
 
     def _restore(self, state: State) -> None:
@@ -113,7 +175,8 @@ class LocalOutlierFactor(NeighborDetector):
         self._k_distances = state.array("k_distances", "f8", (len(self._index),))
         self._densities = state.array("densities", "f8", (len(self._index),))
         self.n_neighbors_ = state.values["n_neighbors"]
-        state.require(isinstance(self.n_neighbors_, int) and 0 <= self.n_neighbors_ < len(self._index), "k")
+        state.require(isinstance(self.n_neighbors_, int) and 0 <= self.n_neighbors_ < self._index.row_count, "k")
+        self._few_common_rows = bool(state.values.get("few_common_rows"))
 
 
 def _own_neighbors(payload: tuple[Index, int, str], start: int, stop: int, device: Device) -> tuple[Array, ...]:

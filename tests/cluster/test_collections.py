@@ -54,6 +54,8 @@ def test_models_and_scores_equal_the_in_memory_ones(name, kind):
     for method in ("decision_function", "predict", "explain")[: 3 if kind in ("ragged", "frame") else 1]:
         result, expected = getattr(lazy, method)(data), getattr(eager, method)(whole)
         assert result.npartitions == (data.numblocks[0] if whole is X else data.npartitions)
+        if whole is FRAME and method != "explain":
+            expected = pd.Series(expected, FRAME.index, name=method)
         (da if whole is X else dd).utils.assert_eq(result, expected, rtol=1e-9)
 
 

@@ -40,6 +40,13 @@ def test_weights_count_as_repeats(rng):
     "bad",
     [
         {"n_estimators": 0},
+        {"n_estimators": 100_000_000},
+        {"n_estimators": 10.0},
+        {"max_samples": 0.05},
+        {"max_samples": 1},
+        {"contamination": np.nan},
+        {"contamination": 10**400},
+        {"random_state": -1},
         {"max_samples": 1.5},
         {"max_features": 9},
         {"contamination": 0.9},
@@ -50,11 +57,44 @@ def test_weights_count_as_repeats(rng):
         {"scale": "sd"},
         {"tail_guard": "yes"},
     ],
-    ids=str,
+    ids=lambda bad: str(bad)[:40],
 )
 def test_a_bad_parameter_is_named(bad, rng):
     with pytest.raises(ValueError, match=next(iter(bad))):
         ExtendedIsolationForest(**bad).fit(rng.random((20, 3)))
+
+
+def test_sizes_that_no_memory_holds_are_refused_before_any_row_is_read():
+    X = np.lib.stride_tricks.as_strided(np.zeros(1000), (10**12, 1000), (0, 8))
+    with pytest.raises(ValueError, match=r"100 trees times 500,000,000,000 rows per tree.*`max_samples`"):
+        IsolationForest(max_samples=0.5).fit(X)
+    with pytest.raises(ValueError, match=r"1,000 columns per cut.*`extension_level`"):
+        ExtendedIsolationForest(n_estimators=100_000).fit(X)
+
+
+def test_trees_of_two_rows_warn(rng):
+    with pytest.warns(UserWarning, match="every row 0.5"):
+        forest = IsolationForest(max_samples=2).fit(rng.random((9, 2)))
+    assert (forest.anomaly_score(rng.random((9, 2))) == 0.5).all()
+
+
+def test_an_auto_fit_opens_no_gpu(monkeypatch, rng):
+    monkeypatch.setattr("gpuanom.detector.base.choose_device", lambda *_: pytest.fail("asked for a device"))
+    assert IsolationForest().fit(rng.random((200_000, 4))).device_ == "cpu"
+
+
+def test_trees_that_fall_back_to_the_cpu_say_so(emulated, monkeypatch, rng):
+    monkeypatch.setattr("gpuanom.forest.base._gpu_grower", lambda: None)
+    assert IsolationForest(device="cuda").fit(rng.random((50, 2))).device_ == "cpu"
+
+
+@pytest.mark.parametrize("method", ["score_samples", "decision_function", "predict", "fit_predict"])
+def test_scikit_learns_methods_give_arrays_for_a_frame(method, rng):
+    frame = pd.DataFrame(rng.random((50, 2)), index=rng.permutation(50))
+    forest = IsolationForest(random_state=0).fit(frame)
+    result = getattr(forest, method)(frame)
+    assert type(result) is np.ndarray
+    np.testing.assert_array_equal(result, getattr(forest, method)(frame.to_numpy()))
 
 
 def test_a_failed_refit_keeps_the_model_whole(rng):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -16,7 +17,7 @@ from gpuanom.core import model_file
 from gpuanom.device import to_host
 from gpuanom.errors import InputError, ModelFileError
 from gpuanom.inputs import MatrixRows
-from gpuanom.neighbors import GLOSH, KernelDensity, LocalOutlierFactor
+from gpuanom.neighbors import GLOSH, KernelDensity, LocalOutlierFactor, NeighborDistance
 from tests.neighbors import oracle
 from tests.neighbors.helpers import DETECTORS, close
 
@@ -176,6 +177,57 @@ def test_the_ends_of_float64_give_no_nan(kind, device, rng, scale):
     detector, new = kind(novelty=True, device=device).fit(X), np.vstack([X[:2], [1.7e308] * 3])
     assert np.isfinite(detector.training_scores_).all() and not np.isnan(detector.explain(new)).any()
     assert detector.anomaly_score(new).argmax() == 2
+
+
+FEW_VALUES = {
+    "ratings": lambda rng: rng.integers(1, 6, (1000, 1)),
+    "skewed ratings": lambda rng: rng.choice([1, 2, 3, 4, 5], (1000, 1), p=[0.12, 0.05, 0.08, 0.2, 0.55]),
+    "twenty values": lambda rng: rng.integers(0, 20, (1000, 1)),
+    "two flags": lambda rng: rng.integers(0, 2, (1000, 2)),
+    "a small table": lambda rng: np.repeat([[0], [1]], [40, 15], axis=0),
+    "constant": lambda rng: np.ones((1000, 1)),
+}
+
+
+@pytest.mark.parametrize("kind", [LocalOutlierFactor, GLOSH])
+@pytest.mark.parametrize("table", FEW_VALUES)
+@pytest.mark.parametrize("wild", [[500], [500, 501, -300, 4000]], ids=["one", "four"])
+@pytest.mark.filterwarnings("error")
+def test_wild_values_among_few_distinct_rows(kind, table, wild, device, rng):
+    X = FEW_VALUES[table](rng)
+    X = np.vstack([np.outer(wild, np.ones(X.shape[1])), X])
+    detector = kind(device=device)
+    assert np.flatnonzero(detector.fit_predict(X) == -1).tolist() == list(range(len(wild)))
+    new = np.vstack([X[-1], X[0] * 1.5])
+    assert pickle.loads(pickle.dumps(detector.set_params(novelty=True))).predict(new).tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("name", ["lof", "glosh"])
+def test_a_table_job_finds_the_500_among_ratings(name, rng, tmp_path):
+    pd.DataFrame({"rating": [500, *rng.integers(1, 6, 1000)]}).to_parquet(tmp_path / "ratings.parquet")
+    scores = pd.read_parquet(
+        gpuanom.score(tmp_path / "ratings.parquet", tmp_path / "out", detector=name, report=False).scores
+    )
+    assert scores.anomaly_score.argmax() == 0 and scores.is_anomaly.tolist() == [True] + [False] * 1000
+
+
+@pytest.mark.parametrize(
+    ("detector", "words"),
+    [
+        (LocalOutlierFactor(10**8), "n_neighbors.*1 to 100,000"),
+        (LocalOutlierFactor(metric="chebyshev"), "metric.*'chebyshev'"),
+        (LocalOutlierFactor(p=3), "'p' parameter"),
+        (KernelDensity(metric="manhattan"), "metric.*'manhattan'"),
+        (KernelDensity(bandwidth=np.inf), "bandwidth"),
+        (NeighborDistance(100_000), "80,000 distinct rows times 80,000 neighbours.*`n_neighbors`"),
+        (KernelDensity(n_neighbors=70_000), "`n_neighbors`"),
+        (GLOSH(70_000), "`min_samples`"),
+    ],
+)
+@few_rows
+def test_unusable_parameters_are_refused_by_name(detector, words):
+    with pytest.raises(InputError, match=words):
+        detector.set_params(device="cpu").fit(np.arange(80_000.0)[:, None])
 
 
 def test_scales_that_no_type_can_hold_are_refused(rng):

@@ -20,6 +20,15 @@ def test_equals_scikit_learn(device, rng, metric, shift):
     np.testing.assert_array_equal(ours.predict(new + shift), theirs.predict(new))
 
 
+@pytest.mark.parametrize(
+    "options", [{"p": 1}, {"metric": "cityblock", "algorithm": "ball_tree"}, {"algorithm": "kd_tree", "leaf_size": 5}]
+)
+def test_scikit_learns_arguments(rng, options):
+    X = oracle.clustered(rng, 200, 3)
+    ours, theirs = (kind(**options).fit(X) for kind in (LocalOutlierFactor, neighbors.LocalOutlierFactor))
+    close(ours.negative_outlier_factor_, theirs.negative_outlier_factor_, 1e-7)
+
+
 def test_cosine_equals_scikit_learn(device, rng):
     X, new = np.split(rng.normal(size=(400, 4)), [350])
     ours = LocalOutlierFactor(8, metric="cosine", novelty=True, device=device).fit(X)
@@ -37,7 +46,7 @@ def test_labels_equal_scikit_learns(device, rng):
 
 def repeated(rng):
     X = oracle.clustered(rng, 200, 3)
-    return rng.permutation(np.repeat(X, rng.choice([1, 2, 40], len(X), p=[0.7, 0.27, 0.03]), axis=0))
+    return rng.permutation(np.repeat(X, rng.choice([1, 2, 15], len(X), p=[0.7, 0.27, 0.03]), axis=0))
 
 
 def test_repeats_use_the_k_distinct_distance(device, rng):
