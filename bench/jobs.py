@@ -67,7 +67,7 @@ def score(work: Workload, scratch: Scratch, client: Any = None) -> Run:
 def without_scoring(work: Workload, scratch: Scratch) -> Run:
     """The same job with a constant in place of the detector: the most that any detector could reach."""
     run, lake = score(work, scratch), lake_of(work, scratch)
-    constant = mock.patch.object(gpuanom.TableModel, "_score", lambda self, X, device: np.zeros(len(X)))
+    constant = mock.patch.object(gpuanom.TableModel, "score_batch", lambda self, rows, device: np.zeros(len(rows)))
     scratch.resources.enter_context(constant)
     return replace(run, check=lambda result: require_scored(lake, result.scores, is_ranked=False))
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gpuanom.forest import ExtendedIsolationForest, IsolationForest
     from gpuanom.jobs.fit import fit
     from gpuanom.jobs.score import score
-    from gpuanom.model.catalog import load
+    from gpuanom.model.loading import load
     from gpuanom.model.table_model import TableModel
     from gpuanom.neighbors import GLOSH, KernelDensity, LocalOutlierFactor, NeighborDistance
 
@@ -26,7 +26,7 @@ _HOMES = {
     "TableModel": "model.table_model",
     "evaluate": "evaluation.evaluate",
     "fit": "jobs.fit",
-    "load": "model.catalog",
+    "load": "model.loading",
     "score": "jobs.score",
 }
 

@@ -12,7 +12,7 @@ import gpuanom
 from gpuanom import ExtendedIsolationForest, IsolationForest
 from gpuanom.core import model_file
 from gpuanom.errors import ModelFileError
-from gpuanom.model.catalog import from_bytes
+from gpuanom.model.loading import from_bytes
 
 X = pd.DataFrame(np.random.default_rng(0).standard_normal((300, 4)), columns=["a", "b", "ç", "d"])
 

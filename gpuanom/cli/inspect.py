@@ -48,9 +48,9 @@ def _show_dataset(inputs: list[str], storage: dict[str, Any], where: str | None,
     from rich.table import Table
 
     from gpuanom.cli.summary import plural, say
-    from gpuanom.jobs.fit import FitOptions
     from gpuanom.jobs.progress import printable
-    from gpuanom.jobs.roles import FEATURE
+    from gpuanom.jobs.roles import FEATURE, choose_roles
+    from gpuanom.model.options import FitOptions
     from gpuanom.sources.dataset import open_dataset
 
     dataset = open_dataset(inputs, storage, where)
@@ -65,7 +65,7 @@ def _show_dataset(inputs: list[str], storage: dict[str, Any], where: str | None,
         for line in lines[:_FILES_SHOWN] + [f"and {len(lines) - _FILES_SHOWN:,} more"] * (len(lines) > _FILES_SHOWN):
             say(f"  {line}")
     table = Table("column", "type", "use", box=None)
-    for name, role in FitOptions(**fitting).roles(dataset).items():
+    for name, role in choose_roles(dataset, FitOptions(**fitting)).items():
         use = role if role == FEATURE else f"not scored: {role}"
         table.add_row(printable(name), printable(str(dataset.columns[name].type)), use)
     Console().print(table)

@@ -2,9 +2,10 @@
 
 import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -13,7 +14,7 @@ from safetensors import SafetensorError
 from gpuanom.core.storage import Location
 from gpuanom.errors import ModelFileError, OutputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -22,6 +23,24 @@ class State:
 
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: "Mapping[str, Saved | None]") -> "State":
+        """One state that holds each of `parts` under its name."""
+        present = {name: part.to_state() for name, part in parts.items() if part is not None}
+        arrays = {f"{name}.{key}": array for name, part in present.items() for key, array in part.arrays.items()}
+        return cls(arrays, {"parts": {name: part.values for name, part in present.items()}})
+
+    def to_state(self) -> "State":
+        return self
+
+    def has(self, name: str) -> bool:
+        return name in self.values["parts"]
+
+    def part(self, name: str) -> "State":
+        """What `joined` was given under `name`."""
+        arrays = {key[len(name) + 1 :]: array for key, array in self.arrays.items() if key.startswith(f"{name}.")}
+        return State(arrays, self.values["parts"][name])
 
     def require(self, condition: Any, what: str) -> None:
         if not condition:
@@ -33,6 +52,10 @@ class State:
         self.require(array.dtype == dtype and array.ndim == len(shape), f"type of {name}")
         self.require(all(want in (None, got) for want, got in zip(shape, array.shape, strict=True)), f"size of {name}")
         return array
+
+
+class Saved(Protocol):
+    def to_state(self) -> State: ...
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> int:

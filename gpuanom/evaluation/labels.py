@@ -33,9 +33,9 @@ def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Any] | N
         raise InputError(f"{holds} and nothing else in the rows read. Evaluation needs anomalies and normal rows.")
     wanted = {_customary(counts, holds)} if anomalous is None else {_spelled(value, column.type) for value in anomalous}
     if unseen := sorted(wanted - counts.keys()):
-        raise InputError(f"{holds}, but no {unseen[0]!r}, which --anomaly-value names.")
+        raise InputError(f"{holds}, but no {unseen[0]!r}, which `anomaly_value` names.")
     if len(wanted) in (0, len(counts)):
-        raise InputError(f"{holds}. --anomaly-value must name some of them, and leave some as normal.")
+        raise InputError(f"{holds}. `anomaly_value` must name some of them, and leave some as normal.")
     return is_known.to_numpy(), np.array([value in wanted for value in values])[codes]
 
 
@@ -44,7 +44,7 @@ def _customary(counts: dict[str, int], holds: str) -> str:
     spellings = {value.casefold(): value for value in counts}
     value = spellings.get(_CUSTOMS.get(frozenset(spellings), "")) if len(counts) == 2 else None
     if value is None or 2 * counts[value] >= sum(counts.values()):
-        raise InputError(f"{holds}, so it is not clear which marks an anomaly. Name it with --anomaly-value.")
+        raise InputError(f"{holds}, so it is not clear which marks an anomaly. Name it with `anomaly_value`.")
     return value
 
 

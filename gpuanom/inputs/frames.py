@@ -10,7 +10,7 @@ import pyarrow as pa
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import fill_matrix, is_moment, is_number, matrix_dtype
+from gpuanom.inputs.arrow import fill_matrix, is_number, matrix_dtype
 from gpuanom.inputs.rows import MatrixRows, Rows
 
 
@@ -32,15 +32,18 @@ def _not_numeric(name: Any, kind: Any) -> InputError:
     return InputError(f"Column {name!r} holds {kind}, not numbers. Leave it out or encode it.")
 
 
-def _arrow_column(series: nw.Series, allow_moments: bool) -> Any:
+def arrow_column(series: nw.Series) -> pa.Array | pa.ChunkedArray:
     native = series.to_native()
     if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind in "fiu":
         return pa.array(native.to_numpy())  # shares memory, where to_arrow() would search for NaN
     try:
-        column = series.to_arrow()
+        return series.to_arrow()
     except (pa.ArrowException, TypeError) as error:
         raise _not_numeric(series.name, "mixed or unsupported values") from error
-    if not (is_number(column.type) or (allow_moments and is_moment(column.type))):
+
+
+def _number_column(series: nw.Series) -> pa.Array | pa.ChunkedArray:
+    if not is_number((column := arrow_column(series)).type):
         raise _not_numeric(series.name, column.type)
     return column
 
@@ -61,9 +64,9 @@ def like_frame(frame: nw.DataFrame, result: Array, name: str) -> Any:
 class FrameRows(Rows):
     """A host frame, read column by column through Arrow."""
 
-    def __init__(self, frame: nw.DataFrame, allow_moments: bool = False) -> None:
+    def __init__(self, frame: nw.DataFrame) -> None:
         self._frame = frame
-        columns = [_arrow_column(series, allow_moments) for series in frame.iter_columns()]
+        columns = [_number_column(series) for series in frame.iter_columns()]
         self._table = pa.table(columns, names=[str(index) for index in range(len(columns))])
         self.shape, self.names = frame.shape, feature_names(frame.columns)
         self.dtype = matrix_dtype(self._table.schema.types)
@@ -93,9 +96,9 @@ class FrameRows(Rows):
         return out
 
 
-def frame_rows(frame: nw.DataFrame, allow_moments: bool = False) -> Rows:
+def frame_rows(frame: nw.DataFrame) -> Rows:
     if not frame.implementation.is_cudf():
-        return FrameRows(frame, allow_moments)
+        return FrameRows(frame)
     for name, kind in frame.schema.items():
         if not (kind.is_numeric() or kind == nw.Boolean):
             raise _not_numeric(name, kind)

@@ -29,9 +29,9 @@ def fingerprint(dataset: Dataset) -> str:
 def describe_model(model: TableModel) -> dict[str, Any]:
     return {
         "detector": type(model.detector).__name__,
-        "parameters": model.detector.saved_parameters(),
+        "parameters": model.detector.saved_parameters() | {"contamination": model.contamination},
         "features": model.features,
-        "principal_components": None if model.components is None else model.components.shape[1],
+        "principal_components": model.principal_components,
         "threshold": model.threshold,
         "expected_share": model.expected_share,
         "sample_rows": model.sample_rows,

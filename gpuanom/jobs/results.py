@@ -1,7 +1,5 @@
 """The files that a job writes beside its scores."""
 
-from copy import copy
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +13,10 @@ from gpuanom.device import CPU, choose_device
 from gpuanom.findings.findings import Findings
 from gpuanom.findings.places import FileCounts, Places
 from gpuanom.findings.spreadsheet import write_csv
-from gpuanom.inputs import MatrixRows
 from gpuanom.jobs.output import REPORT, TOP_CSV, TOP_PARQUET
 from gpuanom.jobs.tally import FLAGGED, MISSING_CELLS, ROWS, Tally
 from gpuanom.jobs.writing import output_names
+from gpuanom.model.batch import EncodedRows
 from gpuanom.model.profile import MISSING
 from gpuanom.model.reasons import Feature
 from gpuanom.model.table_model import TableModel
@@ -55,9 +53,6 @@ def write_results(
 
 def _explain(model: TableModel, values: np.ndarray) -> np.ndarray:
     """In the client's process, which may have no GPU even if the job's workers do."""
-    detector = model.detector
-    if getattr(detector, "algorithm", None) == "cuml":
-        detector = copy(detector).set_params(algorithm="auto")  # every search finds the same neighbours
-    seconds = detector.core_seconds(*values.shape)
-    device = CPU if detector.device == "cpu" or seconds < _SECONDS_TO_OPEN_A_GPU else choose_device("auto")
-    return replace(model, detector=detector)._compute(MatrixRows(values), "explain", device)
+    is_worth_a_gpu = model.device != "cpu" and model.core_seconds(len(values)) > _SECONDS_TO_OPEN_A_GPU
+    rows = EncodedRows(np.asfortranarray(values), np.isnan(values).sum(axis=1))
+    return model.explain_batch(rows, choose_device("auto") if is_worth_a_gpu else CPU)

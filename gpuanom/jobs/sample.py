@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby
 
 import numpy as np
 import pyarrow as pa
 
 from gpuanom.core.sampling import Population, keys
-from gpuanom.device import CPU
 from gpuanom.errors import InputError
 from gpuanom.jobs.executors.threads import Executor, heartbeat
 from gpuanom.sources.dataset import Dataset, Piece
@@ -22,19 +21,19 @@ _TASK_ROWS, _TASK_PIECES = 1 << 18, 64
 
 # A row group, and which of the rows that the reader yields from it are wanted, ascending.
 Wanted = tuple[Piece, np.ndarray]
+# Rows' features, in chunks that keep their files' types, and their carried columns.
+Taken = tuple[list[pa.RecordBatch], pa.Table]
 
 
-def sample_rows(
-    dataset: Dataset, reader: Reader, size: int | None, seed: int, executor: Executor
-) -> tuple[np.ndarray, pa.Table]:
-    """The features and carried columns of `size` rows (None for all), uniform over those that `--where` keeps."""
+def sample_rows(dataset: Dataset, reader: Reader, size: int | None, seed: int, executor: Executor) -> Taken:
+    """The features and carried columns of `size` rows (None for all), uniform over those that `where` keeps."""
     groups = dataset.row_groups if size is None else _sampled_groups(dataset.row_groups, size, seed)
     counts = _kept_counts(reader, groups, executor)
     if size is not None and counts.sum() < size and len(groups) < len(dataset.row_groups):
-        groups = dataset.row_groups  # a narrow --where: the rows may be anywhere
+        groups = dataset.row_groups  # a narrow `where`: the rows may be anywhere
         counts = _kept_counts(reader, groups, executor)
     if not (total := int(counts.sum())):
-        raise InputError(f"No row of {dataset.listing.inputs[0]} matches --where.")
+        raise InputError(f"No row of {dataset.listing.inputs[0]} matches `where`.")
     positions = sample_positions(total, size, seed)
     starts = np.cumsum(counts) - counts
     parts = np.split(positions, np.searchsorted(positions, starts[1:]))
@@ -46,9 +45,9 @@ def sample_positions(total: int, size: int | None, seed: int) -> np.ndarray:
     return np.sort(Population(total).sample(keys(seed, _ROWS, 0, 1), size or total)[0])
 
 
-def take_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor) -> tuple[np.ndarray, pa.Table]:
-    matrices, tables = zip(*executor.map(_take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
-    return np.concatenate(matrices), pa.concat_tables(tables)
+def take_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor) -> Taken:
+    chunks, tables = zip(*executor.map(_take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
+    return list(chain.from_iterable(chunks)), pa.concat_tables(tables)
 
 
 def _sampled_groups(groups: list[Piece], size: int, seed: int) -> list[Piece]:
@@ -80,11 +79,11 @@ def _count(reader: Reader, groups: list[Piece]) -> list[int]:
     return [sum(len(batch.positions) for batch in reader.batches([group])) for group in groups]
 
 
-def _take(reader: Reader, wanted: list[Wanted]) -> tuple[np.ndarray, pa.Table]:
+def _take(reader: Reader, wanted: list[Wanted]) -> Taken:
     batches = [batch for piece, indices in wanted for batch in _picked(reader, piece, indices)]
     carried = [pa.chunked_array(chunks) for chunks in zip(*(batch.carried for batch in batches), strict=True)]
-    X = reader.matrix(batches, CPU)[0] if reader.features else np.empty((0, 0))
-    return np.ascontiguousarray(X), pa.table(carried, names=[column.name for column in reader.carried])
+    chunks = [pa.concat_batches(list(run)) for _, run in groupby(map(reader.chunk, batches), lambda own: own.schema)]
+    return chunks, pa.table(carried, names=[column.name for column in reader.carried])
 
 
 def _picked(reader: Reader, piece: Piece, indices: np.ndarray) -> Iterator[Batch]:
@@ -100,3 +99,10 @@ def _picked(reader: Reader, piece: Piece, indices: np.ndarray) -> Iterator[Batch
         if stop > indices[-1]:
             return
         start = stop
+
+
+def take_from_chunks(chunks: Sequence[pa.RecordBatch], positions: np.ndarray) -> list[pa.RecordBatch]:
+    """The rows at these ascending positions."""
+    starts = np.cumsum([0, *map(len, chunks)])
+    parts = np.split(positions, np.searchsorted(positions, starts[1:-1]))
+    return [chunk.take(part - start) for chunk, part, start in zip(chunks, parts, starts, strict=False) if len(part)]

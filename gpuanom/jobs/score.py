@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from numbers import Integral
@@ -18,7 +18,7 @@ from gpuanom.core.storage import Location
 from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
 from gpuanom.jobs.executors.threads import Executor, open_executor
-from gpuanom.jobs.fit import FitOptions, fit_dataset
+from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.lock import LOCK_NAME, locked
 from gpuanom.jobs.manifest import describe_job, fingerprint, read_manifest, rounded, write_manifest
 from gpuanom.jobs.output import MODEL, SCORES, TOP_PARQUET, Output, refuse_overlap
@@ -28,7 +28,8 @@ from gpuanom.jobs.roles import FEATURE
 from gpuanom.jobs.tally import ROWS, Tally
 from gpuanom.jobs.top import top_rows
 from gpuanom.jobs.unit import Unit, Work, plan_units, score_unit, timed
-from gpuanom.model import catalog
+from gpuanom.model import loading
+from gpuanom.model.options import FitOptions
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, open_dataset
 from gpuanom.sources.listing import Inputs, Url
@@ -83,6 +84,14 @@ def score(
     output: Url,
     *,
     model: TableModel | Url | None = None,
+    detector: str | None = None,
+    params: Mapping[str, Any] | None = None,
+    columns: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    contamination: float | str | None = None,
+    seed: int | None = None,
+    reference_rows: int | str | None = None,
+    pca: int | None = None,
     where: str | None = None,
     keep: str | Sequence[str] | None = None,
     top: int = 200,
@@ -93,32 +102,57 @@ def score(
     cluster: str | None = None,
     storage_options: dict[str, Any] | None = None,
     progress: Progress | bool = False,
-    **options: Any,
 ) -> ScoreResult:
-    """Score every row of Parquet data into the folder `output`. After a failure, the same call resumes.
+    """Score every row of a table into a folder. After a failure, the same call resumes the job.
 
     Parameters
     ----------
-    inputs, where, device, client, cluster, storage_options
-        As for `fit`.
+    inputs : path or URL, or a list of them
+        Parquet files, folders or globs.
     output : path or URL
+        The folder to write the scores, the top rows and the report into.
     model : TableModel, path or URL, optional
-        Without one, a model is fitted first, with any of `fit`'s options.
+        A model from `fit`. Without one, a model is fitted on `inputs` first.
+    detector, params, columns, exclude, contamination, seed, reference_rows, pca : optional
+        How to fit that model, with the meanings and defaults of `fit`. They cannot change a saved model.
+    where : str, optional
+        A condition that picks the rows, such as ``"year = 2023 and fare > 0"``.
     keep : list of str or "all", optional
         Names or globs of columns to copy beside the scores.
     top : int, default=200
-        How many of the strangest rows to write whole.
+        How many of the strangest rows to write whole, with their reasons.
     report : bool, default=True
         Whether to write report.html.
     overwrite : bool, default=False
-        Whether to replace a finished job, or a different unfinished one.
+        Whether to discard the job in `output`, finished or not, and start afresh.
+    device : {"auto", "cpu", "cuda"}, default="auto"
+        Where the scores are computed.
+    client : distributed.Client, optional
+        A Dask client whose workers run the job.
+    cluster : {"local", "cuda"} or a scheduler's address, optional
+        A Dask cluster to start or join for this call. A script that starts one needs a `__main__` guard.
+    storage_options : dict, optional
+        Passed to fsspec, to reach URLs.
     progress : bool, default=False
-        Whether to show a progress bar.
+        Whether to show the job's progress.
+
+    Returns
+    -------
+    ScoreResult
+        The job's counts, top rows, model and manifest, and where its scores are.
+
+    Examples
+    --------
+    >>> import gpuanom, pandas as pd
+    >>> pd.DataFrame({"fare": [value / 10 % 30 for value in range(999)] + [5000.0]}).to_parquet("trips.parquet")
+    >>> result = gpuanom.score("trips.parquet", "out")
+    >>> result.rows, result.top["fare"][0].as_py()
+    (1000, 5000.0)
     """
     if not (isinstance(top, Integral) and 0 <= top <= MOST_TOP_ROWS):
         raise InputError(f"`top` must be a whole number from 0 to {MOST_TOP_ROWS:,}, not {top!r}.")
-    fitting, saved = FitOptions.of(options), _saved_model(model, options, storage_options)
-    fitting.new_detector(device)
+    options = FitOptions.given(locals())
+    fitting, saved = FitOptions(**options), _saved_model(model, options, storage_options)
     if device == "cuda" and client is None and cluster in (None, "none"):
         choose_device(device)
     folder, seconds = Location.of(output, storage_options), Counter[str]()
@@ -138,7 +172,7 @@ def score(
                     _Job(dataset, out, executor, shown, seconds, device, identity).run(saved, fitting)
             manifest = read_manifest(folder) or {}
             out.publish(manifest["files"])
-            return ScoreResult(folder, manifest, catalog.from_bytes((folder / MODEL).read(), device, MODEL))
+            return ScoreResult(folder, manifest, loading.from_bytes((folder / MODEL).read(), device, MODEL))
 
 
 @dataclass
@@ -156,7 +190,7 @@ class _Job:
         dataset, out, executor, report = self.dataset, self.out, self.executor, self.identity["report"]
         executor.require_access(dataset.row_groups[0].file.location, out.folder / LOCK_NAME)
         saved = out.model.read() if out.resumes else saved or self._fit(fitting)
-        model = catalog.from_bytes(saved, self.device, "The model")
+        model = loading.from_bytes(saved, self.device, "The model")
         features = [dataset.match(name, "The model") for name in model.features]
         dataset.require_numbers(features)
         reasons = {name.casefold(): role for name, role in model.roles.items() if role != FEATURE}
@@ -215,7 +249,7 @@ def _saved_model(model: TableModel | Url | None, options: dict[str, Any], storag
     if options:
         given = ", ".join(f"`{name}`" for name in options)
         raise InputError(f"{given} cannot change a saved model. Leave out `model`, or refit with `gpuanom.fit`.")
-    loaded = catalog.load(model, "auto", storage_options) if isinstance(model, str | os.PathLike) else model
+    loaded = loading.load(model, "auto", storage_options) if isinstance(model, str | os.PathLike) else model
     if not isinstance(loaded, TableModel):
         raise InputError(f"A job needs a table model from `gpuanom.fit`, not a bare {type(loaded).__name__}.")
     return model_file.encode(loaded.to_state())

@@ -8,14 +8,10 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from gpuanom.core.storage import Location
-from gpuanom.core.threads import pipelined, prefetched, thread_count, thread_limit
-from gpuanom.detector.batches import map_batches
-from gpuanom.device import CPU, choose_device
-from gpuanom.inputs.rows import StagedRows
+from gpuanom.core.threads import pipelined, prefetched, thread_count
 from gpuanom.jobs.executors.threads import heartbeat
 from gpuanom.jobs.tally import Tally
 from gpuanom.jobs.writing import scores_schema, scores_table, write_scores
@@ -84,22 +80,22 @@ def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
 def score_unit(work: Work, unit: Unit) -> Tally:
     """Write the unit's part, then its receipt. Each appears whole or not at all, so a repeat does no harm."""
     model, reader, threads = work.model, work.reader, thread_count()
-    device = choose_device(work.device, model.detector.core_seconds(work.n_rows, len(model.features)))
+    device = model.device_for(work.n_rows, work.device)
     schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1
     tally = Tally.empty((piece.file_index for piece in unit.pieces), len(model.features))
     tally.devices.add(device.name)
-    sharing = threads if device is CPU else 1  # a GPU takes a batch whole
 
     def score_batches(batches: list[Batch]) -> tuple[pa.Table, Tally]:
         seconds: Counter[str] = Counter()
         with timed(seconds, "stage"):
-            X, missing = reader.matrix(batches, device)
-        with timed(seconds, "score"), thread_limit(sharing):
-            scores = map_batches(lambda part: model._score(part, device), StagedRows(X), device, -(-len(X) // sharing))
-            scores[missing == X.shape[1]] = np.nan
+            rows = model.encode([pa.record_batch(batch.features, model.columns.inputs) for batch in batches], device)
+        with timed(seconds, "score"):
+            scores = model.score_batch(rows, device)
         with timed(seconds, "tally"):
-            own = Tally.of(batches, X, scores, missing, model, stride, work.top, tally.top_floor(work.top))
-            table = scores_table(schema, batches, scores, scores > model.threshold, missing)
+            own = Tally.of(
+                batches, rows.numbers, scores, rows.missing, model, stride, work.top, tally.top_floor(work.top)
+            )
+            table = scores_table(schema, batches, scores, scores > model.threshold, rows.missing)
         own.seconds = seconds
         return table, own
 

@@ -33,12 +33,12 @@ class Profile(NamedTuple):
         return cls(low, median, high, *rest, shares=counts / len(sample))  # type: ignore[misc]
 
     @classmethod
-    def restore(cls, state: State, count: int) -> Self:
+    def from_state(cls, state: State, count: int) -> Self:
         shapes = dict.fromkeys(cls._fields, (count,)) | {"shares": (count, BINS + 3)}
-        return cls(*(state.array(f"profile.{name}", "f8", shape) for name, shape in shapes.items()))
+        return cls(*(state.array(name, "f8", shape) for name, shape in shapes.items()))
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {f"profile.{name}": array for name, array in self._asdict().items()}
+    def to_state(self) -> State:
+        return State(self._asdict())
 
 
 def _describe(column: np.ndarray) -> tuple[float, ...]:

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from gpuanom.core.threads import thread_count
-from gpuanom.device import Device, pooled
+from gpuanom.device import pooled
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import fill_matrix, is_moment, is_number, matrix_dtype
 from gpuanom.sources.dataset import Dataset, Piece, partition_value
 from gpuanom.sources.files import open_parquet
 from gpuanom.sources.listing import version_of
@@ -59,10 +58,6 @@ class Reader:
         return {column.name: column for column in (*self.features, *self.carried, *self.tested)}
 
     @cached_property
-    def dtype(self) -> np.dtype:
-        return matrix_dtype([column.type for column in self.features])
-
-    @cached_property
     def batch_rows(self) -> int:
         """Depends on nothing but the columns, so that output is the same on any machine."""
         return min(
@@ -73,16 +68,9 @@ class Reader:
         for piece in pieces:
             yield from self._read(piece, (threads or thread_count()) > 1)
 
-    def matrix(self, batches: Sequence[Batch], device: Device) -> tuple[np.ndarray, np.ndarray]:
-        """The batches' features in `device`'s staging memory, and how many each row is missing."""
-        count = sum(len(batch.positions) for batch in batches)
-        X, missing = device.staging((count, len(self.features)), self.dtype, "F"), pooled((count,), "i4")
-        missing.fill(0)
-        start = 0
-        for batch in batches:
-            fill_matrix(batch.features, X, start, missing)
-            start += len(batch.positions)
-        return X, missing
+    def chunk(self, batch: Batch) -> pa.RecordBatch:
+        """The batch's features under their names, as a model takes them."""
+        return pa.record_batch(batch.features, names=[column.name for column in self.features])
 
     def _read(self, piece: Piece, use_threads: bool) -> Iterator[Batch]:
         file, spelling = piece.file, piece.layout.spelling
@@ -104,8 +92,6 @@ class Reader:
     def _batch(self, piece: Piece, by_name: dict[str, pa.Array], positions: np.ndarray) -> Batch:
         column_of = partial(self._column, piece, by_name, len(positions))
         features = [column_of(column.name) for column in self.features]
-        # Only an all-null column gets this far with another type.
-        features = [a if is_number(a.type) or is_moment(a.type) else pa.nulls(len(a)) for a in features]
         carried = [_carried(column_of(column.name), column, piece) for column in self.carried]
         if self.where is None:
             return Batch(piece, positions, features, carried)

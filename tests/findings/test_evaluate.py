@@ -144,17 +144,17 @@ def test_unclear_labels_are_refused(labels, anomalous, message):
     ("options", "message"),
     [
         ({"columns": ["temp", "LABEL"]}, "cannot be a feature"),
-        ({"detectors": "svm"}, "detector must be one of"),
+        ({"detectors": "svm"}, "`detector` must be one of"),
         ({"sweep": {"bandwidth": [1]}}, "bandwidth is not a parameter of iforest"),
         ({"params": {"n_neighbors": 3}}, "n_neighbors is not a parameter"),
         ({"pca": 2}, "pca is not a parameter"),
-        ({"sweep": {"random_state": [1]}}, "Use --seed"),
+        ({"sweep": {"random_state": [1]}}, "random_state is not a parameter"),
         ({"sweep": {"n_estimators": []}}, "at least one value"),
         ({"sweep": {"n_estimators": 5}}, "at least one value"),
         ({"sweep": {"n_estimators": [5], "max_depth": [2]}}, "one parameter at a time"),
-        ({"seeds": 0}, "--seeds"),
-        ({"recall": 80}, "--recall"),
-        ({"max_rows": "many"}, "--max-rows"),
+        ({"seeds": 0}, "`seeds`"),
+        ({"recall": 80}, "`recall`"),
+        ({"max_rows": "many"}, "`max_rows`"),
     ],
 )
 def test_bad_options(path, options, message):

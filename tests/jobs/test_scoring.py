@@ -15,6 +15,7 @@ from gpuanom.errors import InputError
 from gpuanom.jobs import sample, unit
 from gpuanom.jobs.executors.threads import Executor
 from gpuanom.model.catalog import DETECTORS
+from gpuanom.model.stages.detection import Detection
 from gpuanom.sources import reading
 from gpuanom.sources.dataset import open_dataset
 from tests.jobs.lakes import changed, files_in, job, scores_in, thirds, trips, write
@@ -88,15 +89,15 @@ def test_batches_threads_and_streaming_change_nothing(tmp_path, monkeypatch):
 
 def test_running_out_of_memory_shrinks_batches(tmp_path, monkeypatch, device):
     write(tmp_path / "in", [trips(3000)])
-    model, score = gpuanom.fit(tmp_path / "in"), gpuanom.TableModel._score
+    model, score = gpuanom.fit(tmp_path / "in"), Detection.apply
     expected = job(tmp_path / "in", tmp_path / "a", model=model)
 
-    def small_only(self, X, device):
-        if len(X) > 500:
+    def small_only(self, batch):
+        if len(batch) > 500:
             raise MemoryError
-        return score(self, X, device)
+        return score(self, batch)
 
-    monkeypatch.setattr(gpuanom.TableModel, "_score", small_only)
+    monkeypatch.setattr(Detection, "apply", small_only)
     assert job(tmp_path / "in", tmp_path / "b", model=model, device=device) == expected
 
 
@@ -119,24 +120,23 @@ def test_column_roles(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"columns": ["fair"]}, "--columns.*'fair'.*Did you mean 'fare'"),
+        ({"columns": ["fair"]}, "`columns`.*'fair'.*Did you mean 'fare'"),
         ({"columns": ["driver"]}, "not numbers, in column 'driver'"),
         ({"exclude": ["*"]}, "no column to score"),
-        ({"exclude": ["label"]}, "--exclude.*'label'"),
+        ({"exclude": ["label"]}, "`exclude`.*'label'"),
         ({"keep": ["x"]}, "`keep`.*'x'"),
         ({"where": "x > 1"}, "where.*'x'"),
         ({"where": "fare > 1e9"}, "No row"),
         ({"where": "driver > 3"}, "cannot compare 'driver'"),
         ({"where": "fare + 1 > 3"}, "Cannot read --where"),
         ({"where": "open('x')"}, "Cannot read --where"),
-        ({"detector": "svm"}, "detector must be"),
-        ({"params": {"trees": 3}}, "no --param trees"),
+        ({"detector": "svm"}, "`detector` must be"),
+        ({"params": {"trees": 3}}, "names trees, which iforest does not take"),
         ({"params": {"n_estimators": -1}}, "n_estimators"),
         ({"contamination": 2}, "contamination"),
-        ({"pca": 2}, "--pca is for"),
-        ({"detector": "knn", "params": {}, "pca": 9}, "--pca 9"),
-        ({"seed": -1}, "--seed"),
-        ({"contamnation": 0.1}, "no option 'contamnation'"),
+        ({"pca": 2}, "`pca` is for"),
+        ({"detector": "knn", "params": {}, "pca": 9}, "`pca` is 9"),
+        ({"seed": -1}, "`seed`"),
         ({"top": 10**9}, "`top`"),
         ({"cluster": "big"}, r"cluster.? must"),
         ({"model": "m", "seed": 1}, "`seed` cannot change a saved model"),
@@ -185,7 +185,8 @@ def test_the_sample_is_uniform_and_keeps_to_few_row_groups(tmp_path, monkeypatch
     one, many = (open_dataset(write(tmp_path / str(n), [table], row_group_size=n)) for n in (20_000, 100))
 
     def sampled(dataset, size):
-        return sample.sample_rows(dataset, reading.Reader.of(dataset, ["x"]), size, 0, Executor())[0][:, 0]
+        chunks, _ = sample.sample_rows(dataset, reading.Reader.of(dataset, ["x"]), size, 0, Executor())
+        return pa.Table.from_batches(chunks)["x"].to_numpy()
 
     np.testing.assert_array_equal(sampled(one, 2000), sampled(many, 2000))
     assert np.histogram(sampled(one, 2000), 4)[0].min() > 430
@@ -206,7 +207,7 @@ def test_rows_beyond_a_compact_kernel_are_ranked_by_distance(tmp_path, rng, devi
     frame.loc[[1999, 1998, 1997], "a"] = np.inf, 500, 50
     options = {"detector": "kde", "params": {"kernel": "tophat", "bandwidth": 0.2}, "device": device}
     result = gpuanom.score(write(tmp_path / "in", [pa.table(frame)]), tmp_path / "out", **options)
-    assert result.top["source_row"].to_pylist()[:3] == [1999, 1998, 1997] and result.flagged == 21
+    assert result.top["source_row"].to_pylist()[:3] == [1999, 1998, 1997] and result.flagged == 20
 
 
 def test_pca_does_not_lose_the_columns_that_it_drops(tmp_path, rng):

@@ -121,8 +121,6 @@ class _Snapshot:
 
     def __init__(self, model: Any) -> None:
         self._model, self._token = copy.copy(model), uuid.uuid4().hex
-        if hasattr(model, "detector"):
-            self._model.detector = copy.copy(model.detector)
 
     def _apply(self, block: Any, method: str) -> Any:
         return self._model._apply(block, method)
