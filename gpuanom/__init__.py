@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gpuanom.core.caches import use_writable_caches
 from gpuanom.errors import GpuanomError
 from gpuanom.version import __version__
 
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
     from gpuanom.model.table_model import TableModel
     from gpuanom.neighbors import GLOSH, KernelDensity, LocalOutlierFactor, NeighborDistance
 
-# Imported on first use, so that `gpuanom --help` and a forest do not wait for everything else.
-_HOMES = {
+use_writable_caches()
+
+# Each name is imported on first use, so that `gpuanom --help` and a forest do not wait for everything else.
+_MODULES = {
     "ExtendedIsolationForest": "forest",
     "GLOSH": "neighbors",
     "IsolationForest": "forest",
@@ -48,9 +51,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'gpuanom' has no attribute {name!r}")
-    return getattr(import_module(f"gpuanom.{_HOMES[name]}"), name)
+    return getattr(import_module(f"gpuanom.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
