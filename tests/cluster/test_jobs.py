@@ -3,16 +3,20 @@
 import os
 import signal
 import subprocess
+import threading
 import time
 
 import psutil
 import pytest
-from distributed import get_task_stream
+from distributed import Client, LocalCluster, get_task_stream
 
 import gpuanom
+from gpuanom.core import threads
 from gpuanom.errors import ClusterError, InputError
+from gpuanom.inputs.dask import tasks, worker
 from gpuanom.jobs.executors import dask as executor
 from gpuanom.jobs.progress import Progress
+from tests.cluster.conftest import PRIVATE
 from tests.conftest import needs_gpu
 from tests.jobs.lakes import COMMAND, FAST, files_in, job, trips, write
 
@@ -64,7 +68,7 @@ def test_a_cluster_writes_what_threads_write(lake, expected, client, tmp_path):
     with get_task_stream(client) as stream:
         job(lake, tmp_path, client=client, progress=progress)
     assert files_in(tmp_path) == expected and progress.rows == FILES * 500
-    assert len({task["worker"] for task in stream.data if "score_unit" in task["key"]}) == 2
+    assert len({task["worker"] for task in stream.data if "score_unit" in str(task["key"])}) == 2
     assert client.status == "running"
 
 
@@ -103,7 +107,7 @@ def test_adding_a_worker(lake, expected, cluster, client, tmp_path):
     def add_one():
         cluster.scale(3)
         client.wait_for_workers(3)
-        time.sleep(executor._POLL_SECONDS)
+        time.sleep(tasks.POLL_SECONDS)
 
     result = gpuanom.score(lake, tmp_path, client=client, progress=After(add_one), **FAST)
     assert files_in(tmp_path) == expected and "3 workers" in result.manifest["executor"]
@@ -111,7 +115,7 @@ def test_adding_a_worker(lake, expected, cluster, client, tmp_path):
 
 def test_killing_the_client_and_running_again(lake, expected, cluster, tmp_path):
     first = start(lake, tmp_path, cluster.scheduler_address)
-    wait_until(lambda: len(list(tmp_path.glob("_gpuanom/*/receipts/*.receipt"))) > 2)
+    wait_until(lambda: len(list(tmp_path.glob("_gpuanom/*/tallies/*.tally"))) > 2)
     first.kill()
     first.communicate()
     assert not (tmp_path / "scores").exists()
@@ -156,6 +160,29 @@ def test_our_own_cluster_is_private_and_closes_on_ctrl_c(lake, expected, tmp_pat
     wait_until(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family))
     job(lake, tmp_path)
     assert files_in(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("limit", "cores"), [(None, 2), (1, 1)])
+def test_a_worker_with_one_dask_thread_uses_its_share_of_the_cores(limit, cores, monkeypatch):
+    monkeypatch.setattr(threads, "core_count", lambda: 2)
+    monkeypatch.setattr(worker, "core_count", lambda: 2)
+
+    def thread_of(shared, item):
+        time.sleep(0.05)
+        return threading.get_ident()
+
+    with LocalCluster(n_workers=1, processes=False, protocol="tcp", **PRIVATE) as cluster, Client(cluster) as client:
+        assert len(set(executor.ClusterExecutor(client, threads=limit).map(thread_of, None, range(8)))) == cores
+
+
+def test_only_a_few_tasks_are_submitted_ahead(client):
+    ahead = []
+
+    def count_tasks(index, result):
+        ahead.append(sum("gpuanom-max" in str(key) for key in list(client.futures)))
+
+    executor.ClusterExecutor(client).run(max, 0, range(60 * os.cpu_count()), count_tasks)
+    assert 0 < max(ahead) <= 4 * sum(client.nthreads().values())
 
 
 @needs_gpu

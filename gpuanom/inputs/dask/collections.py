@@ -1,6 +1,8 @@
 """Fitting on Dask arrays and frames, and scoring them lazily."""
 
 import copy
+import hashlib
+import pickle
 import uuid
 from typing import Any
 
@@ -16,17 +18,17 @@ from gpuanom.device import CPU, Device, on_gpu
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, as_rows
 from gpuanom.inputs.dask.shipping import current_client, ship
-from gpuanom.inputs.dask.worker import threads_for_a_block
+from gpuanom.inputs.dask.tasks import Workers
+from gpuanom.inputs.dask.worker import threads_per_task
 from gpuanom.inputs.frames import feature_names, like_frame
 from gpuanom.inputs.rows import RangeFunction
-from gpuanom.jobs.executors.dask import ClusterExecutor
 
-# A smaller model rides in the graph, which then runs under any scheduler.
+# A smaller model is embedded in the graph, which then runs under any scheduler.
 _MOST_EMBEDDED_BYTES = 1 << 21
 
 
 def _whole_rows(X: Any) -> Any:
-    """`X` with each row in one block."""
+    """Rechunk `X` so that no row is split between blocks."""
     if getattr(X, "ndim", None) != 2 or np.isnan(X.shape[1]) or not X.shape[1]:
         raise InputError("X must be a Dask frame, or a 2D Dask array with a known number of columns.")
     return X.rechunk({1: -1}) if isinstance(X, da.Array) else X
@@ -68,10 +70,10 @@ class DaskRows(Rows):
     def read(self, start: int, stop: int, device: Device) -> Array:
         return device.put(self.take(np.arange(start, stop)))
 
-    def spread(self, function: RangeFunction, payload: Any, count: int, device: Device) -> tuple[Array, ...]:
+    def spread(self, function: RangeFunction, payload: object, count: int, device: Device) -> tuple[Array, ...]:
         if (client := current_client()) is None:
             return super().spread(function, payload, count, device)
-        return ClusterExecutor(client).spread(function, payload, count, device)
+        return Workers(client).spread(function, payload, count, device)
 
 
 def _length(block: Any) -> int:
@@ -84,46 +86,37 @@ def _take(block: Any, positions: np.ndarray | None) -> np.ndarray:
 
 
 def apply_lazily(model: Any, X: Any, method: str) -> Any:
-    """`method` of a detector or table model on each block, as a collection with the same partitions and index."""
+    """Call a model's public `method` on each block. The result has the same partitions and index as `X`."""
     X = _whole_rows(X)
-    if not hasattr(model, "detector"):
+    if hasattr(model, "check_columns"):  # A table model has already picked its columns by name.
         model.check_columns(X.shape[1], _names(X))
     dtype = np.int64 if method == "predict" else np.float64
     shape = (0, X.shape[1]) if method == "explain" else (0,)
     if isinstance(X, da.Array):
         meta = np.empty_like(X._meta, dtype, shape=shape) if on_gpu(X._meta) else np.empty(shape, dtype)
-        arguments = X, "ij", _handle(model), None, method, None
+        arguments = X, "ij", _as_one_key(model), None, method, None
         return da.blockwise(_apply_to_block, "ij"[: len(shape)], *arguments, concatenate=True, meta=meta, token=method)
     meta = like_frame(nw.from_native(X._meta), np.empty(shape, dtype), method)
-    return X.map_partitions(_apply_to_block, _handle(model), method, meta=meta, enforce_metadata=False)
+    return X.map_partitions(_apply_to_block, _as_one_key(model), method, meta=meta, enforce_metadata=False)
 
 
-def _apply_to_block(block: Any, model: Any, method: str) -> Any:
-    with thread_limit(threads_for_a_block()):
-        return model._apply(block, method)
+def _apply_to_block(block: Any, model: object, method: str) -> Any:
+    with thread_limit(threads_per_task()):
+        return getattr(model.model if isinstance(model, _Snapshot) else model, method)(block)
 
 
-def _handle(model: Any) -> Delayed:
-    """One key for the model as it is now: a later refit does not change results that are still lazy."""
-    detector = getattr(model, "detector", model)
-    key = "dask", type(model), repr(detector.get_params()), detector.offset_
-    is_large = sum(array.nbytes for array in detector._state().arrays.values()) > _MOST_EMBEDDED_BYTES
-    if is_large and (client := current_client()):
-        shipped = detector._cached(CPU, key, dict)
-        if client.id not in shipped or shipped[client.id].cancelled():  # as after a restart
-            shipped[client.id] = ship(client, model)
-        return dask.delayed(shipped[client.id])
+def _as_one_key(model: object) -> Delayed:
+    """The model as it is now, so that a later refit does not change results that are still lazy."""
+    if (client := current_client()) and len(pickled := pickle.dumps(model, 5)) > _MOST_EMBEDDED_BYTES:
+        return dask.delayed(ship(client, pickled, hashlib.sha256(pickled).hexdigest()))  # Equal models share a key.
     return dask.delayed(_Snapshot(model), name=f"gpuanom-model-{uuid.uuid4().hex}", traverse=False)
 
 
 class _Snapshot:
     """Hides a copy of the model from Dask, which would hash it and look inside it."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._token = copy.copy(model), uuid.uuid4().hex
-
-    def _apply(self, block: Any, method: str) -> Any:
-        return self._model._apply(block, method)
+    def __init__(self, model: object) -> None:
+        self.model, self._token = copy.copy(model), uuid.uuid4().hex
 
     def __dask_tokenize__(self) -> str:
         return self._token

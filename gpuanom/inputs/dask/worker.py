@@ -1,74 +1,78 @@
-"""What runs on a Dask worker."""
+"""The functions that run on a Dask worker."""
 
 import os
 import pickle
 import signal
 import socket
-import threading
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-from distributed import get_worker, secede
+import numpy as np
+from distributed import Worker, get_worker
 
 from gpuanom.core.storage import Location
-from gpuanom.core.threads import core_count, thread_limit
+from gpuanom.core.threads import core_count, parallel_map, thread_limit
 from gpuanom.device import choose_device, to_host
 from gpuanom.inputs.rows import RangeFunction
 
-_changed = threading.Condition()
-_busy: dict[str, int] = {}  # by worker, since several can share a process
+S = TypeVar("S")
+T = TypeVar("T")
+R = TypeVar("R")
+
+_core_shares: dict[str, int] = {}  # By address, since several workers can share a process.
 
 
-def cores() -> tuple[str, list[int], int]:
-    """This host, the cores that this process may run on, and how many of them its quota allows."""
+class Cores(NamedTuple):
+    host: str
+    allowed: list[int]  # The cores that the process may run on.
+    quota: int  # How many of them it may use at once.
+
+
+def cores() -> Cores:
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(core_count())
-    return socket.gethostname(), sorted(allowed), core_count()
+    return Cores(socket.gethostname(), sorted(allowed), core_count())
+
+
+def set_core_share(shares: dict[str, int], dask_worker: Worker) -> None:
+    _core_shares[dask_worker.address] = shares[dask_worker.address]
+
+
+def threads_per_task(most_per_worker: int | None = None) -> int | None:
+    """This worker's share of its host's cores, divided among its Dask threads. None under a local scheduler."""
+    try:
+        worker = get_worker()
+    except ValueError:
+        return None
+    share = _core_shares.get(worker.address, core_count())
+    if most_per_worker is not None and most_per_worker > 0:
+        share = min(share, most_per_worker)
+    return max(1, share // worker.state.nthreads)
 
 
 def ignore_interrupts() -> None:
-    """A terminal sends Ctrl-C to the workers that we started too. They should wait to be closed."""
+    """A terminal also sends Ctrl-C to the workers that gpuanom started. They should wait to be closed instead."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def unreachable(locations: list[Location]) -> str | None:
+    """Describe the first location that this worker cannot reach, if there is one."""
     for location in locations:
         try:
             location.fs.info(location.path)
-        except Exception as error:  # each file system has errors of its own
+        except Exception as error:  # Each file system has its own errors.
             return f"{location} ({type(error).__name__})"
     return None
 
 
-def run_task(item: bytes, task: Callable[[Any, Any], Any], shared: Any, slots: int, threads: int) -> Any:
-    """Run a task once one of the worker's `slots` cores is free.
-
-    A GPU worker has one Dask thread but many cores to decode with. The task waits for a core on that thread,
-    and then gives the thread up, so that the next task can start beside it.
-    """
-    worker = get_worker()
-    with _changed:
-        _changed.wait_for(lambda: _busy.get(worker.address, 0) < slots)
-        _busy[worker.address] = _busy.get(worker.address, 0) + 1
-    try:
-        if slots > worker.state.nthreads:
-            secede()
-        with thread_limit(threads):
-            return task(shared, pickle.loads(item))
-    finally:
-        with _changed:
-            _busy[worker.address] -= 1
-            _changed.notify_all()
+def run_items(pickled_items: bytes, function: Callable[[S, T], R], shared: S, threads: int | None) -> list[R]:
+    """Run one Dask task. Its items run side by side, which is how a worker with one Dask thread uses many cores."""
+    with thread_limit(threads_per_task(threads)):
+        return parallel_map(partial(function, shared), pickle.loads(pickled_items))
 
 
-def run_range(shared: tuple[RangeFunction, Any, str], span: tuple[int, int]) -> tuple[Any, ...]:
+def run_range(shared: tuple[RangeFunction, object, str], span: tuple[int, int]) -> tuple[np.ndarray, ...]:
     function, payload, requested = shared
     device = choose_device(requested)
     with device.own_stream():
         return tuple(map(to_host, function(payload, *span, device)))
-
-
-def threads_for_a_block() -> int | None:
-    try:
-        return max(1, core_count() // get_worker().state.nthreads)
-    except ValueError:  # a local scheduler, whose threads share our one pool
-        return None

@@ -1,50 +1,85 @@
-"""Running a job's tasks."""
+"""Running a job's tasks on this process's threads, and choosing between that and a cluster."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from numbers import Integral
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from gpuanom.core.storage import Location
-from gpuanom.core.threads import core_count, parallel_map
+from gpuanom.core.threads import parallel_map, thread_count, thread_limit
 from gpuanom.errors import InputError
 from gpuanom.inputs import MatrixRows, Rows
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
 
+_BACKGROUND_THREADS = 8  # They only wait for storage, and a disk commits several files at once.
 _heartbeat: ContextVar[Callable[[int], None]] = ContextVar("heartbeat", default=lambda rows: None)
+_background: ContextVar[Callable[[Callable[[], None]], None]] = ContextVar("background", default=lambda step: step())
+_requested_threads: ContextVar[int | None] = ContextVar("requested_threads", default=None)
 
 
 def heartbeat(rows: int) -> None:
-    """A long task calls this as it goes: it shows progress, and raises if the job has stopped."""
+    """Report a long task's progress, and raise if the job has stopped."""
     _heartbeat.get()(rows)
+
+
+def in_background(step: Callable[[], None]) -> None:
+    """Run a task's last step, which waits for storage, without holding up a core. `Executor.run` waits for it."""
+    _background.get()(step)
+
+
+@contextmanager
+def limited_threads(threads: int | None, params: Mapping[str, object] | None = None) -> Iterator[None]:
+    """Apply a job's `threads`, or else the `n_jobs` in its `params`, to gpuanom, Arrow, BLAS and Dask workers."""
+    name, wanted = ("`threads`", threads) if threads is not None else ("n_jobs", (params or {}).get("n_jobs"))
+    if wanted is None:
+        yield
+        return
+    if not isinstance(wanted, Integral) or isinstance(wanted, bool) or wanted == 0:
+        raise InputError(f"{name} must be a positive whole number, or -1 for all cores, not {wanted!r}.")
+    from threadpoolctl import threadpool_limits
+
+    count, arrow_threads = int(wanted), pa.cpu_count()
+    token = _requested_threads.set(count)
+    try:
+        with thread_limit(count), threadpool_limits(thread_count()):
+            pa.set_cpu_count(min(arrow_threads, thread_count()))
+            yield
+    finally:
+        pa.set_cpu_count(arrow_threads)
+        _requested_threads.reset(token)
 
 
 class Executor:
     """Runs tasks on this process's threads."""
 
     def describe(self) -> str:
-        return f"{core_count()} threads"
+        return f"{thread_count()} threads"
 
     def require_access(self, *locations: Location) -> None:
-        """Stop unless every worker can see these."""
+        """Raise unless every worker can reach these locations."""
 
     def fitting_device(self, device: str) -> str:
-        """Where this process fits, in a job that asks for `device`."""
+        """The device that this process fits on, in a job that asks for `device`."""
         return device
 
     def scoring_device(self, device: str) -> str:
-        """What the tasks of a job that asks for `device` should ask for."""
+        """The device that tasks ask for, in a job that asks for `device`."""
         return device
 
     def spreading(self, matrix: np.ndarray) -> Rows:
-        """`matrix`, such that a detector fitted on it shares its own queries among the workers."""
+        """Wrap `matrix`, so that a detector that is fitted on it shares its own queries among the workers."""
         return MatrixRows(matrix)
 
     def run(
@@ -55,8 +90,13 @@ class Executor:
         on_result: Callable[[int, R], None],
         on_rows: Callable[[int, int], None] = lambda index, rows: None,
     ) -> None:
-        """Call `on_result(index, task(shared, items[index]))` once an item: in any order, one call at a time."""
+        """Call `on_result(index, task(shared, items[index]))` for each item, in any order, one call at a time."""
         lock, stopped = threading.Lock(), threading.Event()
+        last_steps: list[Future[None]] = []
+
+        def start_last_step(step: Callable[[], None]) -> None:
+            last_steps.append(future := background.submit(step))
+            future.add_done_callback(lambda done: stopped.set() if done.exception() else None)
 
         def run_one(index: int) -> None:
             def beat(rows: int) -> None:
@@ -65,20 +105,25 @@ class Executor:
                 with lock:
                     on_rows(index, rows)
 
-            token = _heartbeat.set(beat)
+            heartbeat_token, background_token = _heartbeat.set(beat), _background.set(start_last_step)
             try:
-                result = task(shared, items[index])
-                with lock:
-                    on_result(index, result)
+                if not stopped.is_set():
+                    result = task(shared, items[index])
+                    with lock:
+                        on_result(index, result)
             except CancelledError:
-                pass  # the task that stopped the job has the error to show
+                pass  # Whatever stopped the job has the error to show.
             except BaseException:
                 stopped.set()
                 raise
             finally:
-                _heartbeat.reset(token)
+                _heartbeat.reset(heartbeat_token)
+                _background.reset(background_token)
 
-        parallel_map(run_one, range(len(items)))
+        with ThreadPoolExecutor(_BACKGROUND_THREADS) as background:
+            parallel_map(run_one, range(len(items)))
+        for future in last_steps:
+            future.result()
 
     def map(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> list[R]:
         results: dict[int, R] = {}
@@ -87,14 +132,14 @@ class Executor:
 
 
 @contextmanager
-def open_executor(client: Any, cluster: str | None, device: str) -> Iterator[Executor]:
-    """The caller's client, the named cluster, or this process's threads."""
+def open_executor(client: "Client | None", cluster: str | None, device: str) -> Iterator[Executor]:
+    """The executor for the caller's client, the named cluster, or this process's threads."""
     if client is not None and cluster is not None:
-        raise InputError("Give either a client or a cluster, not both.")
+        raise InputError("Pass either `client` or `cluster`, not both.")
     if client is None and cluster in (None, "none"):
         yield Executor()
         return
     from gpuanom.jobs.executors.dask import open_cluster
 
-    with open_cluster(client, cluster, device) as executor:
+    with open_cluster(client, cluster, device, _requested_threads.get()) as executor:
         yield executor
