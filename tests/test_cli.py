@@ -74,3 +74,10 @@ def test_keywords_become_the_running_commands_flags(command, message, expected):
 
 def test_the_commands_errors_name_flags(lake, tmp_path):
     assert "Error: --top must be" in run("score", lake, "-o", tmp_path / "out", "--top", "-1").stderr
+
+
+def test_the_summary_counts_the_files_that_were_scored(tmp_path):
+    lake = write(tmp_path / "in", thirds(trips()), ["k=1/a", "k=2/a", "k=3/a"])
+    flags = "--where", "k = 2", "--threads", 1, "--no-report"
+    assert "Scored 300 rows of 1 file " in said("score", lake, "-o", tmp_path / "out", *flags)
+    assert '"executor": "1 threads"' in (tmp_path / "out" / "manifest.json").read_text()

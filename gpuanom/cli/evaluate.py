@@ -34,12 +34,14 @@ def evaluate(
     reference_rows: o.ReferenceRows = None,
     pca: o.Pca = None,
     device: o.Device = "auto",
+    threads: o.Threads = None,
 ) -> None:
     """Compare detectors on a table whose anomalies are labelled."""
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
     from gpuanom.cli.summary import say
     from gpuanom.core.storage import Location
     from gpuanom.findings.spreadsheet import write_csv
+    from gpuanom.jobs.executors.threads import limited_threads
 
     if plot:
         from gpuanom.evaluation.plot import picture_format
@@ -47,11 +49,12 @@ def evaluate(
         picture_format(plot)
     if csv and not csv.lower().endswith(".csv"):  # so that a slip cannot replace an input
         raise BadParameter(f"{csv} does not end in .csv.", param_hint="--csv")
-    evaluation = gpuanom.evaluate(
-        inputs, label, detectors=o.names(detectors), seeds=seeds, sweep=_sweep(sweep or []), recall=recall,
-        anomaly_value=o.names(anomaly_value), max_rows=max_rows and o.value_of(max_rows), where=where,
-        device=device, storage_options=storage, progress=True, **fitting,
-    )  # fmt: skip
+    with limited_threads(threads, fitting.get("params")):
+        evaluation = gpuanom.evaluate(
+            inputs, label, detectors=o.names(detectors), seeds=seeds, sweep=_sweep(sweep or []), recall=recall,
+            anomaly_value=o.names(anomaly_value), max_rows=max_rows and o.value_of(max_rows), where=where,
+            device=device, storage_options=storage, progress=True, **fitting,
+        )  # fmt: skip
     for line in evaluation.lines():
         say(with_flags(line))
     if csv:

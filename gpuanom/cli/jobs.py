@@ -16,7 +16,7 @@ def score(
     keep: Annotated[list[str] | None, Option(metavar="A,B|all", help="Copy these columns beside the scores.")] = None,
     top: Annotated[int, Option(metavar="N", help="Write this many of the strangest rows whole.")] = 200,
     report: Annotated[bool, Option(help="Write report.html.")] = True,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the job in OUT.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Discard the job in OUT and start afresh.")] = False,
     storage_options: o.StorageOptions = None,
     detector: o.Detector = None,
     params: o.Params = None,
@@ -27,6 +27,7 @@ def score(
     reference_rows: o.ReferenceRows = None,
     pca: o.Pca = None,
     device: o.Device = "auto",
+    threads: o.Threads = None,
     cluster: o.Cluster = None,
 ) -> None:
     """Score every row. If the job is stopped, the same command resumes it."""
@@ -34,7 +35,10 @@ def score(
     from gpuanom.cli.summary import show_job
 
     shown: dict[str, Any] = {"top": top, "report": report, "keep": o.names(keep), "progress": True}
-    placed: dict[str, Any] = o.placement(device, cluster) | {"storage_options": o.pairs(storage_options)}
+    placed: dict[str, Any] = o.placement(device, cluster) | {
+        "storage_options": o.pairs(storage_options),
+        "threads": threads,
+    }
     show_job(gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting))
 
 
@@ -52,16 +56,18 @@ def fit(
     reference_rows: o.ReferenceRows = None,
     pca: o.Pca = None,
     device: o.Device = "auto",
+    threads: o.Threads = None,
     cluster: o.Cluster = None,
 ) -> None:
     """Fit a model on a sample of the rows, for gpuanom score --model."""
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
     from gpuanom.cli.summary import say, show_model
     from gpuanom.core.model_file import writable
+    from gpuanom.jobs.executors.threads import limited_threads
     from gpuanom.jobs.progress import ProgressBar
 
     writable(output, storage)
-    with ProgressBar() as bar:
+    with limited_threads(threads, fitting.get("params")), ProgressBar() as bar:
         bar.stage("Fitting")
         model = gpuanom.fit(inputs, where=where, storage_options=storage, **o.placement(device, cluster), **fitting)
     model.save(output, storage)

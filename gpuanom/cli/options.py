@@ -28,6 +28,9 @@ ReferenceRows = Annotated[str | None, _fitting("N|all", "Rows that a neighbour d
 Pca = Annotated[int | None, _fitting("N", "Give a neighbour detector N principal components.")]
 
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="What computes the scores.", rich_help_panel=_RUNNING)]
+Threads = Annotated[
+    int | None, Option(metavar="N", help="The number of cores to use (all by default).", rich_help_panel=_RUNNING)
+]
 Cluster = Annotated[
     str | None,
     Option(

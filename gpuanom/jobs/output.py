@@ -1,7 +1,7 @@
-"""The output folder's life: begun, resumed, published, replaced. A kill between any two steps loses nothing.
+"""Beginning, resuming, publishing and replacing a job in its output folder. A kill at any point loses nothing.
 
-While a job runs, `_gpuanom/job.json` says which job it is and names every file that it may write. The manifest
-takes over that duty when it is written, which is after everything but the move of the scores into place.
+While a job runs, `_gpuanom/job.json` says which job it is and names every file that it may write. The manifest takes
+over that role once it is written, which is the last step before the scores move into place.
 """
 
 import hashlib
@@ -9,14 +9,19 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from gpuanom.core.storage import TEMPORARY_SUFFIX, Location
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import ModelFileError, OutputError
-from gpuanom.jobs.manifest import MANIFEST, read_manifest
-from gpuanom.jobs.tally import Tally
+from gpuanom.jobs.manifest import MANIFEST, fingerprint, read_manifest
+from gpuanom.jobs.tally import FILE, Tally
 from gpuanom.jobs.unit import Unit
+from gpuanom.jobs.writing import sync
+from gpuanom.sources.dataset import Dataset
 from gpuanom.sources.listing import Listing
 
 SUCCESS, MODEL, SCORES, WORK = "_SUCCESS", "model.safetensors", "scores", "_gpuanom"
@@ -34,20 +39,33 @@ def refuse_overlap(folder: Location, listing: Listing) -> None:
         raise OutputError(f"The output {folder} is a file; it must be a folder.")
 
 
+def input_fingerprint(dataset: Dataset) -> str:
+    """A hash of the files that are read and of their columns. Files that `where` rules out do not change it."""
+    files = list({piece.file_index: piece.file for piece in dataset.row_groups}.values())
+    columns = [(name, str(column.type)) for name, column in dataset.columns.items()]
+    of_files = fingerprint(replace(dataset, listing=replace(dataset.listing, files=files)))
+    return _sha256(json.dumps([of_files, columns]).encode())
+
+
 class Output:
-    """`identity` holds all that decides the output. Constructing this checks the folder and changes nothing."""
+    """A job's output folder. Constructing this checks the folder and changes nothing in it.
+
+    `identity` holds everything that decides the output. Only a job with the same identity may resume.
+    """
 
     def __init__(self, folder: Location, identity: dict[str, Any], overwrite: bool) -> None:
         self.folder, self.identity = folder, json.loads(json.dumps(identity, default=str))
         self._work, self._job_file = folder / WORK, folder / WORK / "job.json"
-        # Named for the job, so that a straggling task of a replaced job cannot write into it.
-        own = self._work / hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:16]
-        self.receipts, self.model = own / "receipts", folder / MODEL
+        # This folder is named after the job, so that a late task of a replaced job cannot write into it.
+        own = self._work / _sha256(json.dumps(self.identity, sort_keys=True).encode())[:16]
+        self.tallies, self._model = own / "tallies", folder / MODEL
         # An object store cannot rename a folder; there, only _SUCCESS says that the scores are complete.
         self.scores = own / SCORES if folder.is_local else folder / SCORES
         self._earlier = json.loads(self._job_file.read()) if self._job_file.exists() else read_manifest(folder)
         is_finished = self._earlier is not None and (folder / SUCCESS).exists()
-        self.resumes = self._earlier is not None and not is_finished and self._earlier["identity"] == self.identity
+        earlier = self._earlier or {}
+        self.resumes = not (is_finished or overwrite) and earlier.get("identity") == self.identity
+        self.model_sha256: str | None = earlier.get("model_sha256") if self.resumes else None
         self.only_needs_publishing = self.resumes and (folder / MANIFEST).exists()
         if is_finished and not overwrite:
             raise OutputError(
@@ -60,10 +78,23 @@ class Output:
                 "Repeat that job to resume it, or pass `overwrite` to start afresh."
             )
         self._refuse_foreign_files()
+        if self.only_needs_publishing:
+            self.read_model()
+
+    def read_model(self) -> bytes:
+        """The model that the unfinished job began with. Any other would mix two models' scores."""
+        model = self._model.read() if self._model.exists() else b""
+        if _sha256(model) != self.model_sha256:
+            raise OutputError(
+                f"{self._model} was replaced, damaged or removed after the unfinished job began. "
+                "Put the job's model back to resume it, or pass `overwrite` to start afresh."
+            )
+        return model
 
     def begin(self, model: bytes, units: Sequence[Unit], results: Sequence[str]) -> None:
         self._discard(self._earlier["files"] if self._earlier else [MODEL])
-        self.model.write(model)  # replaced, never removed: it may be the very file that --model names
+        self._model.write(model)  # It is replaced and never removed, since it may be the file that `model` names.
+        self.model_sha256 = _sha256(model)
         self._write_job(self.identity, [*results, MODEL, MANIFEST, *(f"{SCORES}/{unit.part}" for unit in units)])
 
     @property
@@ -71,13 +102,13 @@ class Output:
         return list(json.loads(self._job_file.read())["files"])
 
     def collect_finished(self, units: Sequence[Unit], on_tally: Callable[[Tally], None]) -> list[Unit]:
-        """Hand over the tally of each unit whose part is whole, and return the other units."""
-        sizes, receipts = _sizes_below(self.scores), _sizes_below(self.receipts)
+        """Pass the tally of each finished unit to `on_tally`, and return the other units."""
+        sizes, tallies = _sizes_below(self.scores), _sizes_below(self.tallies)
 
         def tally_of(unit: Unit) -> Tally | None:
-            with suppress(ModelFileError):  # cut short by a power failure
-                tally = Tally.decode((self.receipts / unit.receipt).read()) if unit.receipt in receipts else None
-                return tally if tally and tally.part_bytes == sizes.get(unit.part) else None
+            with suppress(ModelFileError):  # A power cut may have truncated the tally.
+                tally = Tally.decode((self.tallies / unit.tally_name).read()) if unit.tally_name in tallies else None
+                return _renumbered(tally, unit) if tally and tally.part_bytes == sizes.get(unit.part) else None
             return None
 
         unfinished = []
@@ -91,7 +122,7 @@ class Output:
         return unfinished
 
     def publish(self, files: Sequence[str]) -> None:
-        """Move the scores into place, once sure that they are all here, and write _SUCCESS last."""
+        """Check that all the scores are here, move them into place, and write _SUCCESS once all is on the disk."""
         final = self.folder / SCORES
         scores = final if final.exists() else self.scores
         present = _sizes_below(scores)
@@ -106,10 +137,14 @@ class Output:
             ]
         for leftover in leftovers:
             leftover.remove()
+        if self.folder.is_local:  # Each file was synced by its writer, but the folders that name them were not.
+            parallel_map(sync, [Location(scores.fs, path) for path, _, _ in os.walk(scores.path)])
         if scores != final:
             os.rename(scores.path, final.path)
+        sync(self.folder)
         self._work.remove()
         self.folder.fs.pipe_file((self.folder / SUCCESS).path, b"")
+        sync(self.folder)
 
     def _refuse_foreign_files(self) -> None:
         ours = {*self._earlier["files"], SUCCESS} if self._earlier else set()
@@ -123,11 +158,14 @@ class Output:
                 )
 
     def _write_job(self, identity: dict[str, Any] | None, files: Sequence[str]) -> None:
-        self._job_file.write(json.dumps({"identity": identity, "files": files}).encode())
+        self._job_file.write(
+            json.dumps({"identity": identity, "model_sha256": self.model_sha256, "files": files}).encode()
+        )
 
     def _discard(self, files: Sequence[str]) -> None:
-        self._write_job(None, files)  # from here on the folder holds no job, only files that are ours to remove
+        self._write_job(None, files)  # From here on the folder holds no job, only files that gpuanom may remove.
         (self.folder / SUCCESS).remove()
+        sync(self.folder)  # After a power cut, _SUCCESS must not come back without its scores.
         scores = self.folder / SCORES
         if self.folder.is_local and scores.exists():
             (self._work / "replaced").remove()
@@ -137,6 +175,19 @@ class Output:
         for path in self.folder.fs.ls(self._work.path, detail=False):
             if path != self._job_file.path:
                 Location(self.folder.fs, path).remove()
+
+
+def _renumbered(tally: Tally, unit: Unit) -> Tally:
+    """Give a saved tally this run's file indices. They shift when a file that is not read is added or removed."""
+    indices = np.unique([piece.file_index for piece in unit.pieces])
+    files, places = tally.files.copy(), tally.top_places.copy()
+    places[:, 0] = indices[np.searchsorted(files[:, FILE], places[:, 0])]
+    files[:, FILE] = indices
+    return replace(tally, files=files, top_places=places)
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _sizes_below(folder: Location) -> dict[str, int]:

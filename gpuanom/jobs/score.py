@@ -17,11 +17,12 @@ from gpuanom.core.names import as_names, matching
 from gpuanom.core.storage import Location
 from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
-from gpuanom.jobs.executors.threads import Executor, open_executor
-from gpuanom.jobs.fit import fit_dataset
+from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
+from gpuanom.jobs.fit import FitOptions, fit_dataset
+from gpuanom.jobs.folders import stored_columns
 from gpuanom.jobs.lock import LOCK_NAME, locked
-from gpuanom.jobs.manifest import describe_job, fingerprint, read_manifest, rounded, write_manifest
-from gpuanom.jobs.output import MODEL, SCORES, TOP_PARQUET, Output, refuse_overlap
+from gpuanom.jobs.manifest import describe_job, read_manifest, rounded, write_manifest
+from gpuanom.jobs.output import MODEL, SCORES, TOP_PARQUET, Output, input_fingerprint, refuse_overlap
 from gpuanom.jobs.progress import Progress
 from gpuanom.jobs.results import result_files, write_results
 from gpuanom.jobs.roles import FEATURE
@@ -73,7 +74,10 @@ class ScoreResult:
 
     @property
     def top(self) -> pa.Table:
-        return pq.ParquetFile(pa.BufferReader((self.folder / TOP_PARQUET).read())).read()
+        # A copy in Arrow's own memory: an Arrow thread that frees a Python buffer during exit aborts the process.
+        copy = pa.BufferOutputStream()
+        copy.write((self.folder / TOP_PARQUET).read())
+        return pq.ParquetFile(copy.getvalue()).read()
 
     def __repr__(self) -> str:
         return f"ScoreResult({str(self.folder)!r}, rows={self.rows}, flagged={self.flagged})"
@@ -98,6 +102,7 @@ def score(
     report: bool = True,
     overwrite: bool = False,
     device: str = "auto",
+    threads: int | None = None,
     client: Any = None,
     cluster: str | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -125,14 +130,8 @@ def score(
         Whether to write report.html.
     overwrite : bool, default=False
         Whether to discard the job in `output`, finished or not, and start afresh.
-    device : {"auto", "cpu", "cuda"}, default="auto"
-        Where the scores are computed.
-    client : distributed.Client, optional
-        A Dask client whose workers run the job.
-    cluster : {"local", "cuda"} or a scheduler's address, optional
-        A Dask cluster to start or join for this call. A script that starts one needs a `__main__` guard.
-    storage_options : dict, optional
-        Passed to fsspec, to reach URLs.
+    threads : int, optional
+        The number of cores to use. By default, all of them.
     progress : bool, default=False
         Whether to show the job's progress.
 
@@ -156,13 +155,13 @@ def score(
     if device == "cuda" and client is None and cluster in (None, "none"):
         choose_device(device)
     folder, seconds = Location.of(output, storage_options), Counter[str]()
-    with Progress.of(progress) as shown, _storage_errors(folder):
+    with limited_threads(threads, fitting.params), Progress.of(progress) as shown, _storage_errors(folder):
         shown.stage("Reading footers")
         with timed(seconds, "plan"):
             dataset = open_dataset(inputs, storage_options, where)
             refuse_overlap(folder, dataset.listing)
             kept = _kept_columns(dataset, as_names(keep) or [])
-        identity = {"gpuanom": __version__, "inputs": fingerprint(dataset), "where": where, "keep": kept}
+        identity = {"gpuanom": __version__, "inputs": input_fingerprint(dataset), "where": where, "keep": kept}
         identity |= {"top": int(top), "report": bool(report)}
         identity |= {"model": hashlib.sha256(saved).hexdigest()} if saved else asdict(fitting)
         with locked(folder):
@@ -189,8 +188,8 @@ class _Job:
         """Everything up to the manifest. An earlier job's output stays until this one is known to be sound."""
         dataset, out, executor, report = self.dataset, self.out, self.executor, self.identity["report"]
         executor.require_access(dataset.row_groups[0].file.location, out.folder / LOCK_NAME)
-        saved = out.model.read() if out.resumes else saved or self._fit(fitting)
-        model = loading.from_bytes(saved, self.device, "The model")
+        saved = out.read_model() if out.resumes else saved or self._fit(fitting)
+        model = catalog.from_bytes(saved, self.device, "The model")
         features = [dataset.match(name, "The model") for name in model.features]
         dataset.require_numbers(features)
         reasons = {name.casefold(): role for name, role in model.roles.items() if role != FEATURE}
@@ -203,14 +202,14 @@ class _Job:
             out.begin(saved, units, result_files(report))
         with timed(self.seconds, "score"):
             device = executor.scoring_device(self.device)
-            work = Work(model, reader, device, dataset.n_rows, self.identity["top"], out.scores, out.receipts)
+            work = Work(model, reader, device, dataset.n_rows, self.identity["top"], out.scores, out.tallies)
             tally, redone = self._score(work, units)
         self.shown.stage("Collecting the strangest rows")
         with timed(self.seconds, "top_rows"):
             top = top_rows(dataset, features, model, tally, executor)
         manifest = describe_job(dataset, model, roles, tally)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
-        manifest |= {"seconds": rounded(self.seconds), "identity": out.identity}
+        manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}
         with timed(self.seconds, "report"):
             write_results(out.folder, top, model, tally, manifest, report)
         manifest |= {"seconds": rounded(self.seconds), "files": out.files}
@@ -256,17 +255,16 @@ def _saved_model(model: TableModel | Url | None, options: dict[str, Any], storag
 
 
 def _kept_columns(dataset: Dataset, keep: list[str]) -> list[str]:
-    """Without partition keys: the output's folders carry those, and readers refuse a key that is in both places."""
     names = list(dataset.columns) if keep == ["all"] else matching(keep, list(dataset.columns), "`keep`")
-    return [name for name in names if not dataset.columns[name].is_partition]
+    return stored_columns(dataset, names)
 
 
 @contextmanager
 def _storage_errors(folder: Location) -> Iterator[None]:
-    """Reading reports its own errors, so any that is left came from writing."""
+    """Reading raises its own errors, so any `OSError` that is left came from writing."""
     try:
         yield
     except OSError as error:
         raise OutputError(
-            f"Cannot write to {folder}: {error}. Once that is fixed, run the job again to resume it."
+            f"Cannot write to {folder}: {error}. Fix that, then run the job again without `overwrite` to resume it."
         ) from error

@@ -6,15 +6,20 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import pyarrow as pa
 
 from gpuanom.core.storage import Location
-from gpuanom.core.threads import pipelined, prefetched, thread_count
-from gpuanom.jobs.executors.threads import heartbeat
+from gpuanom.core.threads import pipelined, prefetched, thread_count, thread_limit
+from gpuanom.detector.batches import map_batches
+from gpuanom.device import CPU, choose_device
+from gpuanom.inputs.rows import StagedRows
+from gpuanom.jobs.executors.threads import heartbeat, in_background
+from gpuanom.jobs.folders import output_folders
 from gpuanom.jobs.tally import Tally
-from gpuanom.jobs.writing import scores_schema, scores_table, write_scores
+from gpuanom.jobs.writing import scores_schema, scores_table, sync, write_scores
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, Piece, joined
 from gpuanom.sources.reading import MOST_CELLS_AT_ONCE, Batch, Reader, gathered
@@ -29,16 +34,18 @@ _MOST_UNITS = 50_000  # a scheduler spends milliseconds on each
 @dataclass(frozen=True, slots=True)
 class Unit:
     index: int
-    pieces: tuple[Piece, ...]  # all from one folder
+    pieces: tuple[Piece, ...]
+    folder: str  # below scores/
 
     @property
     def part(self) -> str:
         """Its output file, relative to the scores' folder."""
-        return posixpath.join(self.pieces[0].file.folder, f"part-{self.index:06}.parquet")
+        return posixpath.join(self.folder, f"part-{self.index:06}.parquet")
 
     @property
-    def receipt(self) -> str:
-        return f"{self.index}.receipt"
+    def tally_name(self) -> str:
+        """The file whose presence says that the part is complete."""
+        return f"{self.index}.tally"
 
     @property
     def n_rows(self) -> int:
@@ -55,30 +62,29 @@ class Work:
     n_rows: int
     top: int
     scores: Location
-    receipts: Location
+    tallies: Location
 
 
 def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
-    """Depends on the dataset alone, so that a job resumes on any machine or cluster."""
+    """The plan depends only on the row groups to read, so that a job resumes on any machine or cluster."""
     at_once = min(_ROWS_AT_ONCE, MOST_CELLS_AT_ONCE // len(reader.columns))
     most = max(FEWEST_UNIT_ROWS, min(at_once, dataset.n_rows // _UNITS_WANTED), dataset.n_rows // _MOST_UNITS)
     runs: list[list[Piece]] = []
-    rows = 0
+    rows, files = 0, set[int]()
     for piece in dataset.row_groups:
-        first = runs[-1][0] if runs else None
-        is_near = (
-            first and first.file.folder == piece.file.folder and piece.file_index - first.file_index < _MOST_UNIT_FILES
-        )
-        if not is_near or rows + piece.n_rows > most:
+        files.add(piece.file_index)
+        in_same_folder = runs and runs[-1][0].file.folder == piece.file.folder
+        if not in_same_folder or len(files) > _MOST_UNIT_FILES or rows + piece.n_rows > most:
             runs.append([])
-            rows = 0
+            rows, files = 0, {piece.file_index}
         runs[-1].append(piece)
         rows += piece.n_rows
-    return [Unit(index, tuple(joined(run, at_once))) for index, run in enumerate(runs)]
+    folders = output_folders(dataset)
+    return [Unit(index, tuple(joined(run, at_once)), folders[run[0].file.folder]) for index, run in enumerate(runs)]
 
 
 def score_unit(work: Work, unit: Unit) -> Tally:
-    """Write the unit's part, then its receipt. Each appears whole or not at all, so a repeat does no harm."""
+    """Write the unit's part, then its tally. Each appears whole or not at all, so a repeat does no harm."""
     model, reader, threads = work.model, work.reader, thread_count()
     device = model.device_for(work.n_rows, work.device)
     schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1
@@ -113,8 +119,14 @@ def score_unit(work: Work, unit: Unit) -> Tally:
     with part.replacing(durable=False) as target, closing(tables()) as scored:
         write_scores(scored, schema, target)
     tally.part_bytes = part.fs.size(part.path)
-    (work.receipts / unit.receipt).write(tally.encode(), durable=False)
+    in_background(partial(_record_as_finished, part, work.tallies / unit.tally_name, tally.encode()))
     return tally
+
+
+def _record_as_finished(part: Location, record: Location, tally: bytes) -> None:
+    """A resumed job trusts any part that has a tally, so the part must reach the disk first."""
+    sync(part)
+    record.write(tally, durable=False)
 
 
 @contextmanager

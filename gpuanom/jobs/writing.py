@@ -1,6 +1,8 @@
 """Writing score files, in the encodings that cost least."""
 
 import base64
+import errno
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gpuanom.core.storage import Location
 from gpuanom.device import pooled
 from gpuanom.sources.reading import Batch, positions_of
 from gpuanom.sources.schema import Column
@@ -87,3 +90,17 @@ def write_scores(tables: Iterable[pa.Table], schema: pa.Schema, target: Any) -> 
         # Readers should see source_file as plain text, which joins with anything; a dictionary does not.
         plain = schema.set(0, schema[0].with_type(pa.string()))
         writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(plain.serialize())})
+
+
+def sync(location: Location) -> None:
+    """Force a file's content, or a folder's list of names, to the disk. An object store has already done so."""
+    if not location.is_local:
+        return
+    descriptor = os.open(location.path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -15,7 +15,7 @@ from gpuanom.errors import InputError, OutputError
 from gpuanom.jobs import score, unit
 from gpuanom.jobs.lock import locked
 from tests.jobs.dying import OPTIONS
-from tests.jobs.lakes import files_in, job, run, scores_in, thirds, trips, write
+from tests.jobs.lakes import FAST, files_in, job, run, scores_in, thirds, trips, write
 
 NAMES = ["k=1/a", "k=1/b", "k=2/a"]
 
@@ -47,7 +47,9 @@ def test_a_job_killed_at_any_point_resumes_to_the_same_bytes(how, mode, lake, tm
         left = {name: data for name, data in files_in(out).items() if not name.startswith(("_gpuanom", "."))}
         assert "_SUCCESS" not in left or left in (unbroken, earlier)
         assert not (out / "scores").exists() or len(scores_in(out)) == 900
-        resumed.add(gpuanom.score(lake, out, **OPTIONS).manifest["units"]["resumed"])
+        resumed.add(
+            gpuanom.score(lake, out, **OPTIONS | {"overwrite": "_SUCCESS" in left}).manifest["units"]["resumed"]
+        )
         assert files_in(out) == unbroken
     assert {0, 3} < resumed
 
@@ -68,7 +70,7 @@ def test_a_full_disk_stops_the_job_and_the_same_command_resumes(tmp_path):
 
 def test_only_unfinished_or_damaged_units_are_redone(lake, unfinished, tmp_path):
     next(unfinished.rglob("part-000001.parquet")).write_bytes(b"cut short")
-    next(unfinished.rglob("2.receipt")).write_bytes(b"")
+    next(unfinished.rglob("2.tally")).write_bytes(b"")
     kept = next(unfinished.rglob("part-000000.parquet")).stat()
     assert job(lake, unfinished) == job(lake, tmp_path / "unbroken")
     assert json.loads((unfinished / "manifest.json").read_text())["units"] == {"all": 3, "resumed": 1}
@@ -82,7 +84,7 @@ def test_only_unfinished_or_damaged_units_are_redone(lake, unfinished, tmp_path)
 def test_a_changed_job_is_never_mixed_with_old_parts(change, options, lake, unfinished, tmp_path):
     if change == "inputs":
         write(lake, [trips(300, 9)], NAMES)
-    with pytest.raises(OutputError, match=f"differs in: {change}"):
+    with pytest.raises(OutputError, match=f"differs in: .*{change}"):
         job(lake, unfinished, **options)
     job(lake, unfinished, overwrite=True, **options)
     job(lake, tmp_path / "fresh", **options)
@@ -153,9 +155,69 @@ def test_overwriting_with_the_folders_own_model_can_resume(lake, tmp_path, monke
     with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
         failing.setattr(score, "top_rows", lambda *_: 1 / 0)
         job(lake, tmp_path / "out", **options)
-    assert job(lake, tmp_path / "out", **options) == expected
+    assert job(lake, tmp_path / "out", model=options["model"]) == expected
 
 
 def test_an_empty_output_path_is_refused(lake):
     with pytest.raises(InputError, match="empty"):
         job(lake, "")
+
+
+@pytest.mark.parametrize("fate", ["replaced", "truncated", "removed"])
+@pytest.mark.parametrize("stage", ["scoring", "publishing"])
+def test_a_resume_refuses_another_model_and_overwrite_gets_past_it(fate, stage, lake, unfinished, tmp_path):
+    if stage == "publishing":
+        job(lake, unfinished)
+        (unfinished / "_SUCCESS").unlink()
+    model = unfinished / "model.safetensors"
+    if fate == "replaced":
+        gpuanom.fit(lake, contamination=0.2).save(model)
+    else:
+        os.truncate(model, 1000) if fate == "truncated" else model.unlink()
+    before = files_in(unfinished)
+    with pytest.raises(OutputError, match=r"model\.safetensors was replaced, damaged or removed"):
+        job(lake, unfinished)
+    assert files_in(unfinished) == before
+    assert job(lake, unfinished, overwrite=True) == job(lake, tmp_path / "fresh")
+
+
+def test_overwrite_never_resumes(lake, unfinished):
+    assert gpuanom.score(lake, unfinished, overwrite=True, **FAST).manifest["units"] == {"all": 3, "resumed": 0}
+
+
+def test_new_partitions_that_are_ruled_out_do_not_block_a_resume(tmp_path, monkeypatch):
+    lake = write(tmp_path / "in", thirds(trips()), ["k=2/a", "k=2/b", "k=4/a"])
+    options = FAST | {"where": "k in (2, 4)"}
+    with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
+        failing.setattr(score, "top_rows", lambda *_: 1 / 0)
+        gpuanom.score(lake, tmp_path / "out", **options)
+    write(lake, [trips(10)] * 3, ["k=1/a", "k=3/a", "k=5/a"])
+    resumed, fresh = (gpuanom.score(lake, tmp_path / name, **options).manifest for name in ("out", "fresh"))
+    assert resumed["units"] == {"all": 2, "resumed": 2} and resumed["inputs"] == fresh["inputs"]
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "fresh")
+
+
+def test_everything_is_on_the_disk_before_success_is_written(lake, tmp_path, monkeypatch):
+    out, synced = tmp_path / "out", {}
+
+    def fsync(descriptor):
+        assert (out / "_SUCCESS").exists() <= os.path.samestat(os.fstat(descriptor), out.stat())
+        if not (out / "_SUCCESS").exists():
+            synced[os.fstat(descriptor).st_ino] = {path.name for path in (*out.glob("*"), *out.rglob("*.tally"))}
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    job(lake, out)
+    assert [path for path in out.rglob("*") if path.stat().st_ino not in synced] == [out / "_SUCCESS"]
+    assert "scores" in synced[out.stat().st_ino]
+    for index, part in enumerate(sorted(out.rglob("part-*"))):
+        assert f"{index}.tally" not in synced[part.stat().st_ino]
+
+
+def test_a_part_that_cannot_be_synced_fails_the_job(lake, tmp_path, monkeypatch):
+    def fail(location):
+        raise OSError("the disk is gone")
+
+    monkeypatch.setattr(unit, "sync", fail)
+    with pytest.raises(OutputError, match="the disk is gone"):
+        job(lake, tmp_path / "out")
+    assert not list((tmp_path / "out").rglob("*.tally")) and not (tmp_path / "out" / "_SUCCESS").exists()
