@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
-from distributed import Client, Future, KilledWorker, wait
+from distributed import Client, Future, KilledWorker
 
 from gpuanom.core.typing import Array
 from gpuanom.device import Device
@@ -135,7 +135,8 @@ class Workers:
             for address in self.dask_threads
         ]
         with suppress(TimeoutError):  # A worker may be busy with somebody else's tasks.
-            wait(copies, _COPY_WAIT_SECONDS)
+            for copy in copies:
+                copy.exception(_COPY_WAIT_SECONDS)  # This only waits. The tasks themselves report any error.
 
     def _gather(self, done: list[Future]) -> list[list]:
         try:
