@@ -35,10 +35,8 @@ def score(
     from gpuanom.cli.summary import show_job
 
     shown: dict[str, Any] = {"top": top, "report": report, "keep": o.names(keep), "progress": True}
-    placed: dict[str, Any] = o.placement(device, cluster) | {
-        "storage_options": o.pairs(storage_options),
-        "threads": threads,
-    }
+    placed: dict[str, Any] = o.placement(device, cluster) | {"threads": threads}
+    placed["storage_options"] = o.pairs(storage_options)
     show_job(gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting))
 
 

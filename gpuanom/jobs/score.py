@@ -18,7 +18,7 @@ from gpuanom.core.storage import Location
 from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
-from gpuanom.jobs.fit import FitOptions, fit_dataset
+from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.folders import stored_columns
 from gpuanom.jobs.lock import LOCK_NAME, locked
 from gpuanom.jobs.manifest import describe_job, read_manifest, rounded, write_manifest
@@ -130,8 +130,16 @@ def score(
         Whether to write report.html.
     overwrite : bool, default=False
         Whether to discard the job in `output`, finished or not, and start afresh.
+    device : {"auto", "cpu", "cuda"}, default="auto"
+        Where the scores are computed.
     threads : int, optional
         The number of cores to use. By default, all of them.
+    client : distributed.Client, optional
+        A Dask client whose workers run the job.
+    cluster : {"local", "cuda"} or a scheduler's address, optional
+        A Dask cluster to start or join for this call. A script that starts one needs a `__main__` guard.
+    storage_options : dict, optional
+        Passed to fsspec, to reach URLs.
     progress : bool, default=False
         Whether to show the job's progress.
 
@@ -189,7 +197,7 @@ class _Job:
         dataset, out, executor, report = self.dataset, self.out, self.executor, self.identity["report"]
         executor.require_access(dataset.row_groups[0].file.location, out.folder / LOCK_NAME)
         saved = out.read_model() if out.resumes else saved or self._fit(fitting)
-        model = catalog.from_bytes(saved, self.device, "The model")
+        model = loading.from_bytes(saved, self.device, "The model")
         features = [dataset.match(name, "The model") for name in model.features]
         dataset.require_numbers(features)
         reasons = {name.casefold(): role for name, role in model.roles.items() if role != FEATURE}

@@ -12,10 +12,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from gpuanom.core.storage import Location
-from gpuanom.core.threads import pipelined, prefetched, thread_count, thread_limit
-from gpuanom.detector.batches import map_batches
-from gpuanom.device import CPU, choose_device
-from gpuanom.inputs.rows import StagedRows
+from gpuanom.core.threads import pipelined, prefetched, thread_count
 from gpuanom.jobs.executors.threads import heartbeat, in_background
 from gpuanom.jobs.folders import output_folders
 from gpuanom.jobs.tally import Tally
