@@ -1,8 +1,10 @@
 from decimal import Decimal
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from gpuanom.errors import InputError
 from gpuanom.sources.dataset import open_dataset
 from gpuanom.sources.reading import Reader
+from gpuanom.sources.where import parse_where
 from tests.jobs.lakes import job, thirds, trips, write
 
 N = 120
@@ -70,6 +73,13 @@ def kept(lake, where):
         ("at < '2023-01-01T02:00:00Z'", FRAME.row < 3),
         ("day = '2023-01-02'", FRAME.row // 24 == 1),
         ("flag = true", FRAME.flag),
+        ("x == None", FRAME.x.isna()),
+        ("x != None and row < 1_0", FRAME.x.notna() & (FRAME.row < 10)),
+        ("(x > 3) is not true", ~(FRAME.x > 3)),
+        ("9 > row >= +3 and -1 < row", FRAME.row.between(3, 8)),
+        ("day < '2023-01-02 00:00:01' and day >= date '2023-01-02'", FRAME.row // 24 == 1),
+        ("`small f` < 1e300 and `small f` > 1e-300", FRAME.row % 10 > 0),
+        ("name like 'C:\\%' or name = \"O'Brien\"", FRAME.row % 3 != 1),
         ("name = 'O''Brien'", FRAME.row % 3 == 0),
         ("name != 'C:\\temp'", FRAME.row % 3 != 2),
         (f"big = {2**60 + 1} or big < 0.5", FRAME.row == 1),
@@ -80,26 +90,139 @@ def test_conditions(lake, where, expected):
     assert kept(lake, where) == FRAME.row[expected].tolist()
 
 
-def comparison(name, test, value):
-    column = FRAME[name].astype("Float64")
-    return f"{name} {test} {value}", getattr(column, {"<": "lt", ">=": "ge", "==": "eq", "!=": "ne"}[test])(value)
+ROWS = np.arange(N)
+NULLS = ROWS % 7 == 3
+WORDS = ["", "a", "a%", "a_c", "abc", "Abc", "a\nc", "a\\c", "a.c", "b", "é", "éa"]
+NUMBERS = ["0", "1", "2", "-3", "2.5", "-0.5", "127", "128", "-129", "300.0"]
+DAYS = ["1969-12-31", "1970-01-01", "1970-01-05", "2020-02-29"]
+# For each column, its values and the literals to compare it with.
+COLUMNS = {
+    "small": (pa.array(ROWS // 8 - 5, pa.int8(), mask=NULLS), NUMBERS),
+    "real": (pa.array(ROWS / 4 - 5, mask=ROWS // 8 == 2), [*NUMBERS, "1e1"]),
+    "single": (pa.array((ROWS // 3 / 10).astype("f4"), mask=NULLS), ["0.1", "0.7", "2", "-1"]),
+    "huge": (
+        pa.array(ROWS.astype("u8") + np.uint64(2**63 - 9), mask=NULLS),
+        ["-1", "0", *(str(2**63 + step) for step in (-1, 0, 1, 50)), str(2**64 - 1), str(2**64)],
+    ),
+    "amount": (
+        pa.array([None if n % 7 == 3 else 1 + Decimal(n) / 10**18 for n in range(N)], pa.decimal128(30, 18)),
+        ["1", "1.000000000000000007", "1.0000000000000000075", "1.000000000000000100", "-1.000000000000000007", "2"],
+    ),
+    "flag": (pa.array(ROWS > 50, mask=NULLS), ["true", "false"]),
+    "word": (pa.array(np.repeat(sorted(WORDS), N // len(WORDS)), mask=NULLS), [f"'{word}'" for word in WORDS]),
+    "day": (pa.array((ROWS // 4 - 9).astype("i4"), pa.date32(), mask=NULLS), [f"'{day}'" for day in DAYS]),
+    "nano": (
+        pa.array(ROWS - 20, pa.timestamp("ns"), mask=NULLS),
+        ["'1970-01-01'", "'1970-01-01 00:00:00.000000007'", "'1969-12-31 23:59:59.99999999'"],
+    ),
+    "milli": (
+        pa.array(ROWS * 250, pa.timestamp("ms"), mask=NULLS),
+        ["'1970-01-01 00:00:02.5'", "timestamp '1970-01-01 00:00:02.5001'", "timestamp '9999-12-31 00:00:00'"],
+    ),
+    "clock": (
+        pa.array(ROWS * 600_000_000 + ROWS % 2, pa.time64("us"), mask=NULLS),
+        ["'06:00'", "'00:10:00.000001'", "time '12:30:00'"],
+    ),
+}
+PATTERNS = ["'a%'", "'%c'", "'a_c'", "'_'", "'%'", "''", "'a.c'", "'a\\%'", "'a!%' escape '!'", "'%!_%' escape '!'"]
+
+
+@st.composite
+def comparisons(draw):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    name = pick(*COLUMNS, "k")
+    literals = NUMBERS if name == "k" else COLUMNS[name][1]
+    a, b, negation = pick(*literals), pick(*literals, "null"), pick("", "not")
+    test = pick("=", "<>", "<", "<=", ">", ">=")
+    forms = [f"{name} {test} {a}", f"{b} {test} {name}", f"{name} {negation} between {a} and {b}"]
+    forms += [f"{name} {negation} in ({a}, {b})", f"{name} is {negation} null"]
+    forms += [
+        f"word {negation} {pick('like', 'ilike')} {pick(*PATTERNS)}",
+        f"flag is {negation} {pick('true', 'false')}",
+    ]
+    return pick(*forms)
 
 
 CONDITIONS = st.recursive(
-    st.builds(comparison, st.sampled_from(["x", "row"]), st.sampled_from(["<", ">=", "==", "!="]), st.integers(0, 10)),
+    comparisons(),
     lambda inner: (
-        st.builds(lambda a: (f"not ({a[0]})", ~a[1]), inner)
-        | st.builds(lambda a, b: (f"({a[0]}) and ({b[0]})", a[1] & b[1]), inner, inner)
-        | st.builds(lambda a, b: (f"({a[0]}) or ({b[0]})", a[1] | b[1]), inner, inner)
+        st.builds("not ({})".format, inner)
+        | st.builds("{} {} {}".format, inner, st.sampled_from(["and", "or", "and not"]), inner)
+        | st.builds("({}) is {}".format, inner, st.sampled_from(["true", "not true", "false", "null", "not null"]))
     ),
-    max_leaves=4,
+    max_leaves=3,
 )
 
 
-@settings(max_examples=60)
+@pytest.fixture(scope="module")
+def typed_lake(tmp_path_factory):
+    table = pa.table({"row": ROWS} | {name: values for name, (values, _) in COLUMNS.items()})
+    names = ["k=1/a", "k=2/a", "k=__HIVE_DEFAULT_PARTITION__/a"]
+    database = duckdb.connect(config={"threads": 1})
+    database.register("whole", table.append_column("k", pa.array(ROWS // 40 + 1, mask=ROWS >= 80)))
+    database.execute("create table t as from whole")
+    return write(tmp_path_factory.mktemp("typed"), thirds(table), names, row_group_size=8), database
+
+
+@settings(max_examples=250)
 @given(CONDITIONS)
-def test_pruning_never_loses_a_row(lake, condition):
-    assert kept(lake, condition[0]) == FRAME.row[condition[1].fillna(False)].tolist()
+def test_the_rows_are_duckdbs_with_pruning_on(typed_lake, condition):
+    lake, database = typed_lake
+    expected = database.execute(f'select "row" from t where {condition} order by 1').fetchall()
+    assert kept(lake, condition) == [row for (row,) in expected]
+
+
+@pytest.mark.parametrize(
+    ("where", "values", "expected"),
+    [
+        ("c = 7", ["06", "07", None], [1]),
+        ("c <= 6", ["06", "10", "7"], [0]),
+        ("c = '1.1'", ["1.10", "1.1"], [1]),
+        ("c = 1.1", ["1.10", "1.1", "1.2"], [0, 1]),
+        ("""c = 'a''"b' or c = "\'\'" """, ["a'\"b", "a'b", "''", "'"], [0, 2]),
+        ("c = true", ["False", "True"], [1]),
+        ("c > 1.5", pa.array([1500, 1501], pa.duration("ms")), [1]),
+        ("c = 0.5", pa.array([0.5, np.nan], pa.float16()), [0]),
+        ("c is null", pa.array([0.5, np.nan], pa.float16()), [1]),
+        ("c < 'inf'", [1.0, np.inf], [0]),
+        ("c > 1.005", pa.array([Decimal("1.00"), Decimal("1.01")], pa.decimal32(5, 2)), [1]),
+        ("c = '1970-01-01 02:00:00.000000001+02'", pa.array([0, 1], pa.timestamp("ns", "Asia/Tokyo")), [1]),
+        ("c = '00:00:00.000000001'", pa.array([0, 1], pa.time64("ns")), [1]),
+        ("c like 'a%'", pa.array(["b", "ab", None]).dictionary_encode(), [1]),
+        ("c like 'a %'", pa.array(["b", "a b"], pa.string_view()), [1]),
+    ],
+)
+def test_other_types(where, values, expected):
+    mask = parse_where(where).mask({"c": pa.array(values)}.get)
+    assert mask.null_count == 0 and np.flatnonzero(mask).tolist() == expected
+
+
+def test_text_bounds_do_not_prune_numbers(tmp_path):
+    pq.write_table(pa.table({"row": [0, 1, 2], "month": ["10", "2", "9"]}), tmp_path / "a")
+    assert kept(tmp_path, "month <= 6") == [1]
+
+
+@pytest.mark.parametrize(
+    "name", ["order", "end", "select", "case", "date", "time", "escape", "if", "current_date", "é"]
+)
+def test_sql_words_can_name_columns(name):
+    for where in (f"{name} = 1", f"{name} in (1, 3)", f"not {name} between 2 and 3 and 0 < {name}"):
+        assert parse_where(where).mask({name: pa.array([1, 2])}.get).to_pylist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    "where",
+    ["", "row >", "row = x", "row + 1 > 2", "f(row) = 1", "row in ()", "row in (select 1)", "row = 1; row = 2",
+     "name = 'open", "row = 1 row", "row = 1 order by x", "t.row = 1", "row > 1e999999999", "1 = 1", "row is 3",
+     "row like 'a'", "name > 3", "at > 5", "day = 'soon'", "(" * 2000 + "row = 1" + ")" * 2000],
+    ids=lambda where: where[:20],
+)  # fmt: skip
+def test_what_cannot_be_understood_is_refused(where, lake):
+    with pytest.raises(InputError, match=r"Cannot read `where`|`where` can"):
+        dataset = open_dataset(lake, where=where)
+        list(Reader.of(dataset, ["row"]).batches(dataset.row_groups))
 
 
 def test_partitions_and_row_groups_are_pruned(lake):
