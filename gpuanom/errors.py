@@ -6,11 +6,11 @@ class GpuanomError(Exception):
 
 
 class InputError(GpuanomError, ValueError):
-    """A table, column or option cannot be used."""
+    """A table, a column or an option cannot be used, or storage cannot be read."""
 
 
 class ModelFileError(GpuanomError, ValueError):
-    """A model file is damaged, foreign, or from a later release."""
+    """A model file is damaged, is not gpuanom's, or is from a later release."""
 
 
 class DeviceError(GpuanomError, RuntimeError):
@@ -18,7 +18,7 @@ class DeviceError(GpuanomError, RuntimeError):
 
 
 class OutputError(GpuanomError, RuntimeError):
-    """The output location cannot take this job."""
+    """The output location cannot be used for this job, or cannot be written."""
 
 
 class ClusterError(GpuanomError, RuntimeError):

@@ -1,64 +1,150 @@
-"""Paths and URLs, through fsspec, and writes that are whole or absent."""
+"""Paths and URLs, through fsspec: writes that are whole or absent, and errors that name their cause."""
 
+import errno
 import os
 import posixpath
+import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from gpuanom.core.secrets import has_login, public_url, without_secrets
 from gpuanom.core.threads import parallel_map
-from gpuanom.errors import InputError
+from gpuanom.errors import GpuanomError, InputError, OutputError
 
 TEMPORARY_SUFFIX = ".gpuanom-tmp"
+_VERSION_KEYS = "ETag", "etag", "mtime", "LastModified", "last_modified", "created"
+
+Info: TypeAlias = dict[str, Any]  # fsspec's description of a file or folder: "name", "type", "size" and more
 
 
-@dataclass(frozen=True, slots=True)
+def version_of(info: Info) -> str:
+    """A text that changes whenever the file does."""
+    return str(next((info[key] for key in _VERSION_KEYS if key in info), ""))
+
+
+@dataclass(frozen=True, slots=True, repr=False)
 class Location:
-    """A path on a file system. It pickles, so a worker reaches storage just as the client does."""
+    """A path on a file system. It can be pickled, so a worker reaches storage just as the client does.
 
-    fs: Any
+    `path` may hold credentials, so show `str(location)`, which never does. On remote storage, the methods raise
+    `FileNotFoundError` for a missing file, and `InputError` or `OutputError` for any other failure. Direct calls to
+    `fs` get the same treatment inside `explaining_errors`.
+    """
+
+    fs: fsspec.AbstractFileSystem
     path: str
 
     @classmethod
-    def of(cls, url: str | os.PathLike[str], storage_options: dict[str, Any] | None = None) -> Self:
-        if not os.fspath(url):  # as from an unset shell variable; fsspec would take it for the current folder
+    def of(cls, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Self:
+        url = os.fspath(url)
+        if not url:  # as from an unset shell variable; fsspec would take it for the current folder
             raise InputError("A path is empty.")
+        if url.startswith(("s3://", "s3a://", "gs://", "gcs://")) and has_login(url):
+            raise InputError(
+                f"{public_url(url)} cannot take credentials in its URL. "
+                "Put them in the environment or in `storage_options`."
+            )
+        # Cached listings would hide files that were written since.
+        options = {"use_listings_cache": False, **(storage_options or {})}
         try:
-            # Cached listings would hide files that were written since.
-            options = {"use_listings_cache": False} | (storage_options or {})
-            return cls(*fsspec.core.url_to_fs(os.fspath(url), **options))
-        except (ImportError, ValueError) as error:
-            raise InputError(f"Cannot open {url}: {error}") from error
+            return cls(*fsspec.core.url_to_fs(url, **options))
+        except Exception as error:  # some file systems connect at once, and each has errors of its own
+            raise InputError(f"Cannot open {public_url(url)}: {_cause(error, url, options)}") from None
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, path=posixpath.join(self.path, name))
 
     def __str__(self) -> str:
-        return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
+        return self.path if self.is_local else public_url(self.fs.unstrip_protocol(self.path))
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
 
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
+    @property
+    def is_web(self) -> bool:
+        return self.path.startswith(("http://", "https://"))
+
+    @property
+    def is_s3(self) -> bool:
+        return "s3" in self.fs.protocol
+
+    @contextmanager
+    def explaining_errors(self, action: Literal["read", "list", "write", "remove"]) -> Iterator[None]:
+        """Turn a remote file system's errors into ours. The original is dropped, because it may quote credentials."""
+        try:
+            yield
+        except (GpuanomError, MemoryError):
+            raise
+        except Exception as error:
+            if self.is_local:
+                raise
+            # fsspec reports every failed web request as a missing file, with the true error as its cause.
+            is_disguised = self.is_web and isinstance(error, FileNotFoundError)
+            failure = (is_disguised and error.__cause__) or error
+            if isinstance(failure, FileNotFoundError) or getattr(failure, "status", None) == 404:
+                if action != "write":
+                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
+            kind = InputError if action in ("read", "list") else OutputError
+            raise kind(f"Cannot {action} {self}: {self.explain(failure)}") from None
+
+    def explain(self, error: BaseException) -> str:
+        """The cause of an error at this location, on one line and without credentials."""
+        return _cause(error, self.path, self.fs.storage_options)
+
     def resolved(self) -> str:
         """The path with links followed."""
         return os.path.realpath(self.path) if self.is_local else self.path.rstrip("/")
 
-    def exists(self) -> bool:
-        return bool(self.fs.exists(self.path))
+    def info(self) -> Info | None:
+        """None if nothing is there. Unlike `fs.exists` and `fs.isfile`, this does not hide a failure as "absent"."""
+        with suppress(FileNotFoundError, NotADirectoryError), self.explaining_errors("read"):
+            return dict(self.fs.info(self.path))
+        return None
 
-    def read(self) -> bytes:
-        return bytes(self.fs.cat_file(self.path))
+    def exists(self) -> bool:
+        return self.info() is not None
+
+    def is_file(self) -> bool:
+        return (info := self.info()) is not None and info["type"] == "file"
+
+    def is_folder(self) -> bool:
+        return (info := self.info()) is not None and info["type"] == "directory"
+
+    def size(self) -> int:
+        with self.explaining_errors("read"):
+            return int(self.fs.size(self.path))
+
+    def children(self) -> list[Info]:
+        """The files and folders directly in this folder."""
+        with self.explaining_errors("list"):
+            entries = self.fs.ls(self.path, detail=True)
+        return [entry for entry in entries if entry["name"].rstrip("/") != self.path.rstrip("/")]
+
+    def files_below(self) -> dict[str, Info]:
+        """The files at any depth, by their path relative to this folder. A file gives itself, under the name ""."""
+        with self.explaining_errors("list"):
+            found = self.fs.find(self.path, detail=True)
+        start = len(self.path.rstrip("/")) + 1
+        return {path[start:]: info for path, info in found.items() if not path.endswith("/")}
+
+    def read(self, start: int | None = None, stop: int | None = None) -> bytes:
+        with self.explaining_errors("read"):
+            return bytes(self.fs.cat_file(self.path, start=start, end=stop))
 
     def remove(self) -> None:
         """Remove the file or folder, if there is one. Unlike `fs.rm`, this never takes the path for a glob."""
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), self.explaining_errors("remove"):
             if self.is_local:
                 (shutil.rmtree if os.path.isdir(self.path) else os.unlink)(self.path)
             else:
@@ -73,16 +159,10 @@ class Location:
 
     @contextmanager
     def replacing(self, durable: bool = True) -> Iterator[Any]:
-        """A local path or a remote file to write to. It takes this location only if the block ends well."""
+        """A local path or a remote file to write to. It replaces this location only if the block succeeds."""
         if not self.is_local:
-            remote = self.fs.open(self.path, "wb", autocommit=False)
-            try:
+            with self._uploading() as remote:
                 yield remote
-                remote.close()
-            except BaseException:
-                remote.discard()
-                raise
-            remote.commit()
             return
         folder = os.path.dirname(self.path)
         os.makedirs(folder, exist_ok=True)
@@ -96,3 +176,32 @@ class Location:
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(temporary)
+
+    @contextmanager
+    def _uploading(self) -> Iterator[fsspec.spec.AbstractBufferedFile]:
+        with self.explaining_errors("write"):
+            remote = self.fs.open(self.path, "wb", autocommit=False)
+        # A large file is uploaded while the caller writes it. The caller's own errors must pass unchanged.
+        remote.write = self.explaining_errors("write")(remote.write)
+        try:
+            yield remote
+            with self.explaining_errors("write"):
+                remote.close()
+                remote.commit()
+        except BaseException:
+            with suppress(Exception):  # the first error is the one to report
+                remote.discard()
+                remote.closed = True
+            raise
+        finally:
+            del remote.write  # a reference cycle would keep the file's buffer in memory
+
+
+def _cause(error: BaseException, url: str, options: Mapping[str, Any]) -> str:
+    text = without_secrets(getattr(error, "strerror", None) or str(error) or type(error).__name__, url, options)
+    text = " ".join(text.split()).rstrip(".")
+    if isinstance(error, TypeError) and (unknown := re.search(r"unexpected keyword argument ('\w+')", text)):
+        return f"`storage_options` has the option {unknown[1]}, which this file system does not know."
+    if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
+        return f"access is denied ({text}). Check the credentials and their permissions."
+    return f"{text}."

@@ -1,4 +1,4 @@
-"""Arrow columns of any numeric type into one Fortran-ordered matrix, in one pass and without the GIL."""
+"""Copies Arrow columns of any numeric type into one Fortran-ordered matrix, in one pass and without the GIL."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,12 +20,17 @@ _NUMBER_TESTS = (
     pa.types.is_boolean,
 )
 _VIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
-_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def stored_type(kind: pa.DataType) -> pa.DataType:
-    """The type of the values, seen through dictionaries and through views, which few of Arrow's functions take."""
-    return kind.value_type if pa.types.is_dictionary(kind) else _VIEWED.get(kind.id, kind)
+    """The type of the values, whether they are stored plainly, in a dictionary or as views."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return _VIEWED.get(kind.id, kind)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return stored_type(kind) in (pa.string(), pa.large_string())
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -56,8 +61,8 @@ def plain_numbers(column: pa.Array) -> pa.Array:
         return plain_numbers(column.cast(pa.timestamp("s")))
     if pa.types.is_temporal(kind):
         ticks = column.view(pa.int64() if kind.bit_width == 64 else pa.int32())
-        whole, part = np.divmod(ticks.fill_null(0).to_numpy().astype("i8"), int(_TICKS_A_SECOND[kind.unit]))
-        return _with_nulls_of(column, whole + part / _TICKS_A_SECOND[kind.unit])
+        whole, part = np.divmod(ticks.fill_null(0).to_numpy().astype("i8"), int(_TICKS_PER_SECOND[kind.unit]))
+        return _with_nulls_of(column, whole + part / _TICKS_PER_SECOND[kind.unit])
     return column.cast(pa.float32())
 
 
@@ -76,8 +81,13 @@ def _decimal_as_float(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()).cast(pa.float64())
 
 
-def fill_matrix(columns: Sequence[pa.Array], out: np.ndarray, start: int = 0, missing: Any = None) -> None:
-    """Copy `columns` into the rows of `out` from `start` on, with NaN for null. Adds NaNs a row to `missing`."""
+def fill_matrix(
+    columns: Sequence[pa.Array], out: np.ndarray, start: int = 0, missing: np.ndarray | None = None
+) -> None:
+    """Copy `columns` into the rows of `out` from `start` on, with NaN for null.
+
+    If `missing` is given, each row's number of NaNs is added to it.
+    """
     plain = [plain_numbers(column) for column in columns]  # keeps converted buffers alive during the copy
     layout = []
     for column in plain:

@@ -1,9 +1,8 @@
-"""Arrow values as text for people."""
+"""Writes Arrow values as text for people to read."""
 
 import json
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 import pyarrow as pa
 
@@ -14,7 +13,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def writer_for(kind: pa.DataType) -> Callable[[float, int], str]:
-    """Writes a scored value, which is a double, in the units of a column of this type."""
+    """A function that writes a scored value, which is a double, in the units of a column of this type."""
     if pa.types.is_boolean(kind):
         return lambda value, digits: "true" if value else "false"
     if pa.types.is_duration(kind):
@@ -50,7 +49,7 @@ def as_texts(column: pa.ChunkedArray) -> list[str | None]:
 
 
 def _in_coarsest_unit(moments: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Or whole seconds would be written with nine zeros after them."""
+    """Without this, whole seconds would be written with nine zeros after them."""
     for unit in ("s", "ms", "us"):
         try:
             return moments.cast(pa.timestamp(unit, moments.type.tz))
@@ -69,8 +68,10 @@ def _as_text(scalar: pa.Scalar) -> str | None:
     return None if value is None else _plain(value)
 
 
-def _plain(value: Any) -> str:
+def _plain(value: object) -> str:
+    if not isinstance(value, bytes):
+        return str(value)
     try:
-        return value.decode() if isinstance(value, bytes) else str(value)
+        return value.decode()
     except UnicodeDecodeError:
         return f"0x{value.hex()}"

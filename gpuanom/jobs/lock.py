@@ -1,4 +1,4 @@
-"""One job at a time in an output folder."""
+"""Lets only one job at a time write to an output folder."""
 
 import fcntl
 import json
@@ -6,24 +6,36 @@ import os
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import NamedTuple
 
 import psutil
 
-from gpuanom.core.storage import Location
-from gpuanom.errors import OutputError
+from gpuanom.core.storage import Location, version_of
+from gpuanom.errors import GpuanomError, OutputError
 
 LOCK_NAME = ".gpuanom.lock"
 LEASE_SECONDS = 120
 
 
-def locked(folder: Location) -> AbstractContextManager[None]:
-    return _file_lock(folder) if folder.is_local else _lease(folder)
+class Lock:
+    """A held lock. On a local disk it cannot be lost, so there is nothing to check."""
+
+    def require_held(self) -> None:
+        """Ask the storage, and raise `OutputError` unless this job holds the lock. Call this before publishing."""
+
+    def stop_if_lost(self) -> None:
+        """Like `require_held`, but it trusts a recent renewal, so it is cheap enough to call all the time."""
+
+
+def locked(folder: Location) -> AbstractContextManager[Lock]:
+    return _file_lock(folder) if folder.is_local else _Lease(folder).held()
 
 
 @contextmanager
-def _file_lock(folder: Location) -> Iterator[None]:
+def _file_lock(folder: Location) -> Iterator[Lock]:
     """The kernel drops this lock when the process dies, however it dies."""
     is_new, path = not folder.exists(), (folder / LOCK_NAME).path
     os.makedirs(folder.path, exist_ok=True)
@@ -35,44 +47,110 @@ def _file_lock(folder: Location) -> Iterator[None]:
         except (BlockingIOError, FileNotFoundError):
             raise OutputError(f"Another gpuanom job is writing to {folder}.") from None
         try:
-            yield
+            yield Lock()
         finally:
             os.unlink(path)
             if is_new and not os.listdir(folder.path):
                 os.rmdir(folder.path)
 
 
-@contextmanager
-def _lease(folder: Location) -> Iterator[None]:
-    """Object stores have no locks, only create-if-absent. The holder renews its claim, so a dead one's runs out."""
-    lease, host, released = folder / LOCK_NAME, socket.gethostname(), threading.Event()
+class _Claim(NamedTuple):
+    """What the lease's file says."""
 
-    def claim(mode: str) -> None:
-        holder = {"host": host, "pid": os.getpid(), "renewed": time.time()}
-        lease.fs.pipe_file(lease.path, json.dumps(holder).encode(), mode=mode)
+    owner: str | None
+    is_abandoned: bool
+    version: str
 
-    def keep_renewing() -> None:
-        while not released.wait(LEASE_SECONDS / 6):
-            with suppress(OSError):
-                claim("overwrite")
 
-    with suppress(FileNotFoundError):
-        other = json.loads(lease.read())
-        if time.time() - other["renewed"] > LEASE_SECONDS or (
-            other["host"] == host and not psutil.pid_exists(other["pid"])
-        ):
-            lease.fs.rm_file(lease.path)
-    try:
-        claim("create")
-    except FileExistsError:
-        raise OutputError(
-            f"Another gpuanom job is writing to {folder}. If it has died, its claim runs out within {LEASE_SECONDS} s."
-        ) from None
-    renewer = threading.Thread(target=keep_renewing, daemon=True)
-    renewer.start()
-    try:
-        yield
-    finally:
-        released.set()
-        renewer.join()
-        lease.fs.rm_file(lease.path)
+class _Lease(Lock):
+    """Object stores have no locks, so a job writes its claim to a file and renews it. A dead job's claim expires.
+
+    Each write is conditional on the version that was last read, so only one of two racing jobs wins.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._file, self._owner = folder, folder / LOCK_NAME, uuid.uuid4().hex
+        self._renewed, self._is_lost = 0.0, False
+        self._renewing, self._released = threading.Lock(), threading.Event()
+
+    @contextmanager
+    def held(self) -> Iterator[Lock]:
+        earlier = self._read()
+        if (earlier and not earlier.is_abandoned) or not self._replace(earlier):
+            raise OutputError(
+                f"Another gpuanom job is writing to {self._folder}. "
+                f"If that job has died, its lease expires within {LEASE_SECONDS} seconds."
+            )
+        renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+        renewer.start()
+        try:
+            yield self
+        finally:
+            self._released.set()
+            renewer.join()
+            with suppress(GpuanomError, FileNotFoundError):  # a lease that is left behind expires
+                self._release()
+
+    def require_held(self) -> None:
+        with self._renewing:
+            claim = None if self._is_lost else self._read()
+            if not (claim and claim.owner == self._owner and self._replace(claim)):
+                self._is_lost = True
+                raise OutputError(
+                    f"This job lost its lease on {self._folder}, so it stopped without publishing its results. "
+                    "Another job may be writing there."
+                )
+
+    def stop_if_lost(self) -> None:
+        if self._is_lost or time.time() - self._renewed > LEASE_SECONDS / 2:
+            self.require_held()
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(LEASE_SECONDS / 6):
+            with suppress(GpuanomError):  # the job's own thread reports it, from `stop_if_lost`
+                self.require_held()
+
+    def _read(self) -> _Claim | None:
+        # The version is read first: if the file changes in between, a write that depends on this claim fails.
+        if (info := self._file.info()) is None:
+            return None
+        try:
+            text = self._file.read()
+        except FileNotFoundError:
+            return None
+        try:
+            holder = json.loads(text)
+            has_died = holder["host"] == socket.gethostname() and not psutil.pid_exists(holder["pid"])
+            has_expired = time.time() - holder["renewed"] > LEASE_SECONDS
+        except (ValueError, LookupError, TypeError):
+            raise OutputError(f"{self._file} is damaged. Remove it if no job is writing to that folder.") from None
+        return _Claim(holder.get("owner"), has_died or has_expired, version_of(info))
+
+    def _replace(self, earlier: _Claim | None) -> bool:
+        """Write this job's claim in place of `earlier`. Returns False if another job was quicker."""
+        now, file = time.time(), self._file
+        claim = {"owner": self._owner, "host": socket.gethostname(), "pid": os.getpid(), "renewed": now}
+        # Through fsspec, other stores offer only create-if-absent. There, the next renewal finds a lost race.
+        condition = {"mode": "create"} if earlier is None else {"IfMatch": earlier.version} if file.is_s3 else {}
+        try:
+            with file.explaining_errors("write"):
+                file.fs.pipe_file(file.path, json.dumps(claim).encode(), **condition)
+        except OutputError:
+            # If only the reply was lost, the write has happened and its retry was refused. The file tells which.
+            current = self._read()
+            if (current and current.version) == (earlier and earlier.version):
+                raise
+            if not (current and current.owner == self._owner):
+                return False
+        self._renewed = now
+        return True
+
+    def _release(self) -> None:
+        file, claim = self._file, self._read()
+        if claim and claim.owner == self._owner:
+            with file.explaining_errors("remove"):
+                if file.is_s3:
+                    bucket, key, _ = file.fs.split_path(file.path)
+                    file.fs.call_s3("delete_object", Bucket=bucket, Key=key, IfMatch=claim.version)
+                else:
+                    file.fs.rm_file(file.path)

@@ -1,4 +1,4 @@
-"""manifest.json: what a job read, with what model and options, where, how fast, and what came of it."""
+"""manifest.json, which records a job's inputs, model, options, devices, timings and results."""
 
 import hashlib
 import json
@@ -75,7 +75,7 @@ def rounded(seconds: Counter[str]) -> dict[str, float]:
 
 
 def write_manifest(folder: Location, manifest: dict[str, Any]) -> None:
-    """A line for each key: readable, yet quick to write for 100,000 files."""
+    """Writes one line per key, which is readable and still quick for 100,000 files."""
     lines = (f" {json.dumps(key)}: {json.dumps(value, default=_plain)}" for key, value in manifest.items())
     (folder / MANIFEST).write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
@@ -85,10 +85,10 @@ def _plain(number: Any) -> Any:
 
 
 def read_manifest(folder: Location) -> dict[str, Any] | None:
-    """None if the folder has no manifest of ours."""
+    """The manifest in `folder`, or None if it has none that gpuanom wrote."""
     try:
-        manifest = json.loads((folder / MANIFEST).read())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+        manifest = None if folder.is_web else json.loads((folder / MANIFEST).read())
+    except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, UnicodeDecodeError):
         return None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         return None

@@ -1,7 +1,7 @@
-"""A dataset as its footers describe it: columns, and the row groups that a job must read."""
+"""A dataset as its source describes it: the columns, and the row groups that a job must read."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,44 +9,32 @@ from itertools import chain
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number
-from gpuanom.sources.files import open_parquet
-from gpuanom.sources.listing import Inputs, Listing, SourceFile, list_files
-from gpuanom.sources.schema import Column, Layout, common_type, pandas_index, partition_columns, unify
+from gpuanom.sources.listing import Inputs, Listing, Request, SourceFile
+from gpuanom.sources.registry import open_source
+from gpuanom.sources.schema import Column, Layout, common_type, pandas_index, unify
+from gpuanom.sources.source import Piece, RowGroup, Source
 from gpuanom.sources.where import Condition, parse_where
 
-# Local footers cost interpreter time, which more threads only fight over; remote ones cost latency.
+# Describing a local file is interpreter work, which more threads would only compete for. A remote one is waiting.
 _LOCAL_THREADS, _REMOTE_THREADS = 2, 64
-_FOOTER_BUFFER_BYTES = 1 << 16
-
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """Adjacent row groups of one file."""
-
-    file_index: int
-    file: SourceFile
-    layout: Layout
-    groups: range
-    first_row: int
-    n_rows: int
 
 
 @dataclass(frozen=True)
 class Dataset:
     listing: Listing
-    file_rows: list[int | None]  # for each file; None if --where ruled out its partition
-    row_groups: list[Piece]  # one for each row group that has rows and that --where may match
+    file_rows: list[int | None]  # for each file; None if `where` ruled out its partition
+    row_groups: list[Piece]  # one for each row group that has rows and that `where` may match
     columns: dict[str, Column]
     where: Condition | None
+    source: Source
 
     @property
     def n_rows(self) -> int:
-        """Rows to read: those before `where` is applied row by row."""
+        """The number of rows to read, before `where` is applied to each row."""
         return sum(piece.n_rows for piece in self.row_groups)
 
     def match(self, wanted: str, asked_by: str) -> str:
@@ -62,47 +50,49 @@ class Dataset:
             for name in faults[piece.layout]:
                 kind, remedy = (
                     piece.layout.type_of(name),
-                    "Mend the file, or leave the column out (--exclude) and refit.",
+                    "Fix the file, or leave the column out with `exclude` and fit again.",
                 )
                 if kind is None:
                     raise InputError(f"{piece.file.location} has no column {name!r}. {remedy}")
-                if not _is_all_null(piece, name):
+                if not _is_all_null(self.source, piece, name):
                     raise InputError(f"{piece.file.location} holds {kind}, not numbers, in column {name!r}. {remedy}")
 
 
-def open_dataset(inputs: Inputs, storage_options: dict[str, Any] | None = None, where: str | None = None) -> Dataset:
-    listing = list_files(inputs, storage_options)
+def open_dataset(inputs: Inputs, storage_options: Mapping[str, Any] | None = None, where: str | None = None) -> Dataset:
+    source, listing = open_source(Request(inputs, storage_options))
     condition = None if where is None else parse_where(where)
-    keys = partition_columns(file.partition for file in listing.files)
-    footers = _Footers(condition, keys)
+    keys = source.partition_columns(listing.files)
+    planner = _Planner(source, condition, keys)
     threads = _LOCAL_THREADS if listing.files[0].location.is_local else _REMOTE_THREADS
     indices = range(len(listing.files))
     with ThreadPoolExecutor(threads) as pool:
         step = max(1, min(64, len(indices) // threads))
         runs = pool.map(
-            lambda at: [footers.read(i, listing.files[i]) for i in indices[at : at + step]], indices[::step]
+            lambda at: [planner.pieces_of(i, listing.files[i]) for i in indices[at : at + step]], indices[::step]
         )
         file_rows, pieces = zip(*chain.from_iterable(runs), strict=True)
     row_groups = list(chain.from_iterable(pieces))
     if not row_groups:
-        what = f"No row matches --where {where!r} in" if where else "There are no rows in"
+        what = f"No row matches `where` {where!r} in" if where else "There are no rows in"
         raise InputError(f"{what} {', '.join(map(str, listing.inputs))}.")
     columns = unify(Counter(own[0].layout for own in pieces if own))
-    columns |= {name: _unless_void(column, row_groups) for name, column in columns.items() if column.is_mixed}
+    for name, column in columns.items():
+        if column.is_mixed:
+            columns[name] = _ignoring_empty_numbers(source, column, row_groups)
     by_folded_name = {name.casefold(): name for name in columns}
     for key, column in keys.items():
         name = by_folded_name.get(key.casefold(), key)  # some writers store the key in the files as well
         columns[name] = replace(columns.get(name, column), is_partition=True)
     if condition:
-        condition = condition.renamed(lambda name: match_name(name, list(columns), "--where"))
-    return Dataset(listing, list(file_rows), row_groups, columns, condition)
+        condition = condition.renamed(lambda name: match_name(name, list(columns), "`where`"))
+    return Dataset(listing, list(file_rows), row_groups, columns, condition, source)
 
 
 def joined(pieces: Sequence[Piece], most_rows: int) -> Iterator[Piece]:
-    """`pieces`, with neighbours in one file made one, up to `most_rows`."""
+    """`pieces`, with adjacent ones in the same file merged into pieces of at most `most_rows` rows."""
     run = pieces[0]
     for piece in pieces[1:]:
-        follows = (piece.file_index, piece.first_row) == (run.file_index, run.first_row + run.n_rows)
+        follows = (piece.file_index, piece.groups.start) == (run.file_index, run.groups.stop)
         if follows and run.n_rows + piece.n_rows <= most_rows:
             run = replace(run, groups=range(run.groups.start, piece.groups.stop), n_rows=run.n_rows + piece.n_rows)
         else:
@@ -116,62 +106,45 @@ def partition_value(file: SourceFile, column: Column) -> pa.Scalar:
     return pa.scalar(values.get(column.name.casefold()), pa.string()).cast(column.type)
 
 
-class _Footers:
-    """Reads footers and keeps only a few numbers of each, so that 100,000 files fit in memory."""
+class _Planner:
+    """Picks the row groups to read. It keeps only a few numbers per group, so that 100,000 files fit in memory."""
 
-    def __init__(self, where: Condition | None, keys: dict[str, Column]) -> None:
-        self._where, self._keys = where, {key.casefold(): column for key, column in keys.items()}
+    def __init__(self, source: Source, where: Condition | None, keys: dict[str, Column]) -> None:
+        self._source, self._where = source, where
+        self._keys = {key.casefold(): column for key, column in keys.items()}
         self._layouts: dict[tuple[bytes, frozenset[str]], Layout] = {}
 
-    def read(self, index: int, file: SourceFile) -> tuple[int | None, list[Piece]]:
+    def pieces_of(self, index: int, file: SourceFile) -> tuple[int | None, list[Piece]]:
+        """The file's number of rows, and its row groups that `where` may match."""
         if self._where and not self._where.might_match(partial(self._partition_bounds, file)):
             return None, []
-        with open_parquet(file, _FOOTER_BUFFER_BYTES) as parquet:
-            layout, metadata = self._layout(parquet.schema_arrow, file), parquet.metadata
-            pieces, first_row = [], 0
-            for group in range(metadata.num_row_groups):
-                n_rows = metadata.row_group(group).num_rows
-                if n_rows and (not self._where or self._where.might_match(partial(self._bounds, file, parquet, group))):
-                    pieces.append(Piece(index, file, layout, range(group, group + 1), first_row, n_rows))
-                first_row += n_rows
-        return first_row, pieces
+        schema, groups = self._source.describe(file)
+        layout = self._layout(schema, file)
+        return sum(group.n_rows for group in groups), [
+            Piece(index, file, layout, range(at, at + 1), group.first_row, group.n_rows)
+            for at, group in enumerate(groups)
+            if group.n_rows and (not self._where or self._where.might_match(partial(self._bounds, file, layout, group)))
+        ]
 
     def _layout(self, schema: pa.Schema, file: SourceFile) -> Layout:
-        plain, index = schema.remove_metadata(), pandas_index(schema)
-        key = plain.serialize().to_pybytes(), index
-        if key not in self._layouts and len(set(plain.names)) < len(plain):
-            raise InputError(f"{file.location} has two columns named {Counter(plain.names).most_common(1)[0][0]!r}.")
-        return self._layouts.setdefault(key, Layout(plain, index))
+        key = schema.remove_metadata().serialize().to_pybytes(), pandas_index(schema)
+        if key not in self._layouts:
+            if len(set(schema.names)) < len(schema):
+                name = Counter(schema.names).most_common(1)[0][0]
+                raise InputError(f"{file.location} has two columns named {name!r}.")
+            self._layouts.setdefault(key, Layout.of(schema))
+        return self._layouts[key]
 
     def _partition_bounds(self, file: SourceFile, name: str) -> pa.Array | None:
         if name.casefold() not in map(str.casefold, file.partition):
             return None
         return pa.repeat(partition_value(file, self._keys[name.casefold()]), 2)
 
-    def _bounds(self, file: SourceFile, parquet: pq.ParquetFile, group: int, name: str) -> pa.Array | None:
-        schema = parquet.schema_arrow
-        matches = [field for field in schema if field.name.casefold() == name.casefold()]
-        if len(matches) != 1:
-            return None if matches else self._partition_bounds(file, name)
-        kind, statistics = matches[0].type, _statistics(parquet, group, matches[0].name)
-        tests = pa.types.is_integer, pa.types.is_float32, pa.types.is_float64, pa.types.is_decimal, is_moment
-        is_ordered = kind in (pa.string(), pa.large_string()) or any(test(kind) for test in tests)
-        if not (is_ordered and statistics and statistics.has_min_max) or getattr(kind, "unit", "") == "ns":
-            # Python's datetime would round a nanosecond bound, so those are taken raw.
-            is_raw = pa.types.is_timestamp(kind) and statistics and statistics.has_min_max
-            return pa.array([statistics.min_raw, statistics.max_raw], kind) if is_raw else None
-        try:
-            low, high = statistics.min, statistics.max
-            return pa.array([low, high], kind) if low <= high else None
-        except (ValueError, OverflowError, pa.ArrowException):
-            return None  # a shortened text bound, or a date that Python cannot hold
-
-
-def _statistics(parquet: pq.ParquetFile, group: int, stored_name: str) -> Any:
-    paths = parquet.reader.column_paths
-    if [stored_name] not in paths:
-        return None
-    return parquet.metadata.row_group(group).column(paths.index([stored_name])).statistics
+    def _bounds(self, file: SourceFile, layout: Layout, group: RowGroup, name: str) -> pa.Array | None:
+        matches = [stored for stored in layout.schema.names if stored.casefold() == name.casefold()]
+        if not matches:
+            return self._partition_bounds(file, name)
+        return group.bounds(matches[0]) if len(matches) == 1 and matches[0] not in layout.periods else None
 
 
 def _holds_numbers(layout: Layout, column: Column) -> bool:
@@ -179,19 +152,18 @@ def _holds_numbers(layout: Layout, column: Column) -> bool:
     return kind is not None and (is_number(kind) or (is_moment(kind) and not column.is_number))
 
 
-def _unless_void(column: Column, row_groups: list[Piece]) -> Column:
-    """`column` as text, or whatever else it holds, if its numbers are only files in which it is all null."""
+def _ignoring_empty_numbers(source: Source, column: Column, row_groups: list[Piece]) -> Column:
+    """`column` as text, or whatever else it holds, if it is numeric only in files where it is all null."""
     kinds = {layout: layout.type_of(column.name) or pa.null() for layout in {piece.layout for piece in row_groups}}
     others = {kind for kind in kinds.values() if not is_number(kind)}
     numeric = (piece for piece in row_groups if kinds[piece.layout] not in (pa.null(), *others))
-    if others and all(_is_all_null(piece, column.name) for piece in numeric):
+    if others and all(_is_all_null(source, piece, column.name) for piece in numeric):
         return replace(column, type=common_type(others), is_number=False)
     return column
 
 
-def _is_all_null(piece: Piece, name: str) -> bool:
+def _is_all_null(source: Source, piece: Piece, name: str) -> bool:
     """Writers give a column without values whatever type they like, text included."""
-    with open_parquet(piece.file, _FOOTER_BUFFER_BYTES) as parquet:
-        stored = piece.layout.spelling[name]
-        batches = parquet.iter_batches(row_groups=piece.groups, columns=[stored])
-        return all(batch[stored].null_count == len(batch) for batch in batches)
+    stored = piece.layout.spelling[name]
+    batches = source.read(piece, [stored], batch_rows=1 << 16, categories=(), use_threads=False)
+    return all(columns[stored].null_count == len(positions) for positions, columns in batches)

@@ -1,62 +1,69 @@
-"""From files, folders, globs and URLs to a list of files."""
+"""Turns files, folders, globs and URLs into a list of files."""
 
-import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
-from gpuanom.core.storage import Location
+from gpuanom.core.secrets import public_url
+from gpuanom.core.storage import Location, version_of
 from gpuanom.errors import InputError
+from gpuanom.sources.tables import folders_above, table_format
+from gpuanom.sources.walking import Found, Walker
 
 Url: TypeAlias = str | os.PathLike[str]
 Inputs: TypeAlias = Url | Sequence[Url]
 
 _DOCUMENT = re.compile(r"(readme|license|licence|notice)(\.txt)?|.*\.(md|rst|crc)", re.IGNORECASE)
-_TABLE_FORMAT = re.compile(r"(?P<Delta>_delta_log/)|(?P<Hudi>\.hoodie/)|(?P<Iceberg>metadata/[^/]*\.metadata\.json$)")
-_VERSION_KEYS = "ETag", "etag", "mtime", "LastModified", "last_modified", "created"
 
 
 @dataclass(frozen=True, slots=True)
 class SourceFile:
     location: Location
-    name: str  # relative to the input
+    name: str  # its rows' `source_file`: the path relative to the input, without credentials
     size: int
     version: str  # changes whenever the file does
-
-    @property
-    def folder(self) -> str:
-        return posixpath.dirname(self.name)
+    folder: str  # the folder in `name`, after any partition folders that the input itself lies in
 
     @property
     def partition(self) -> dict[str, str | None]:
         return partition_of(self.folder)
 
+    def require_unchanged(self) -> None:
+        info = self.location.info()
+        if info is None or (info["size"], version_of(info)) != (self.size, self.version):
+            what = "changed" if info else "was removed"
+            raise InputError(f"{self.location} {what} while the job was running.") from None
+
 
 def partition_of(folder: str) -> dict[str, str | None]:
-    """The Hive keys in the names of a folder and those above it."""
-    pairs = (part.split("=", 1) for part in folder.split("/") if "=" in part[1:])
+    """The Hive keys and values in a path such as `year=2023/month=01`."""
+    pairs = (part.split("=", 1) for part in folder.split("/") if _is_partition(part))
     return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
 
 
 @dataclass(frozen=True)
 class Listing:
     files: list[SourceFile]
-    skipped: dict[str, str]  # name: why
+    skipped: dict[str, str]  # the reason for each file or folder that is not read
     inputs: list[Location]
 
     def would_read(self, folder: Location, names: Sequence[str]) -> Location | None:
-        """The input that would take in any of `names` below `folder`, if they existed."""
+        """The input that would include any of `names` below `folder`, if they existed."""
         for source in self.inputs:
             if source.fs.protocol != folder.fs.protocol:
                 continue
             path = source.resolved()
-            pattern = re.compile(re.escape(path) + "$" if source.exists() else glob_translate(path))
+            is_literal = source.fs.isdir(source.path) or source.fs.isfile(source.path)
+            pattern = re.compile(re.escape(path) + "$" if is_literal else glob_translate(path))
             for name in names:
                 parts = posixpath.join(folder.resolved(), name).split("/")
                 if any(pattern.match("/".join(parts[:end]) or "/") for end in range(1, len(parts) + 1)):
@@ -64,81 +71,95 @@ class Listing:
         return None
 
 
-def version_of(info: dict[str, Any]) -> str:
-    return str(next((info[key] for key in _VERSION_KEYS if key in info), ""))
+@dataclass(frozen=True, repr=False)
+class Request:
+    """The input as the user gave it. Each source looks at it in turn, and storage is listed at most once."""
+
+    inputs: Inputs
+    storage_options: Mapping[str, Any] | None = None
+
+    @cached_property
+    def locations(self) -> list[Location]:
+        urls = self.inputs if isinstance(self.inputs, Sequence) and not isinstance(self.inputs, str) else [self.inputs]
+        if not urls or not all(isinstance(url, str | os.PathLike) and os.fspath(url) for url in urls):
+            raise InputError("The input must be the path or URL of Parquet data, or a list of them.")
+        locations = [Location.of(url, self.storage_options) for url in urls]
+        if any(location.fs != locations[0].fs for location in locations):
+            raise InputError("All inputs must be on one file system.")
+        return locations
+
+    @cached_property
+    def listing(self) -> Listing:
+        """Every data file of the input, once, in the natural order of their names."""
+        walker, first = Walker(), self.locations[0]
+        bases, groups = zip(*map(walker.expand, self.locations), strict=True)
+        # Of two inputs that include one path, the one that names it most directly decides whether it is read.
+        found = sorted((one for group in groups for one in group), key=lambda one: (one.is_named, bool(one.info)))
+        found = sorted({one.path: one for one in found}.values(), key=lambda one: _natural(one.path))
+        shown = public_url if first.is_web else str
+        root = os.path.commonprefix([shown(base).rstrip("/").split("/") for base in bases])  # type: ignore[arg-type]
+        names = _distinct([shown(one.path)[len("/".join(root)) :].lstrip("/") for one in found])
+        reasons = _reasons_to_skip(found, names)
+        _refuse_tables(first, [one for one, reason in zip(found, reasons, strict=True) if not reason], walker)
+        keys_above = list(takewhile(_is_partition, reversed(root)))[::-1]
+        files, skipped = [], {}
+        for one, name, reason in zip(found, names, reasons, strict=True):
+            if one.info and not reason:
+                folder = "/".join(keys_above + name.split("/")[:-1])
+                location = Location(first.fs, one.path)
+                files.append(SourceFile(location, name, one.info["size"], version_of(one.info), folder))
+            else:
+                skipped[name] = reason
+        if not files:
+            inputs = ", ".join(map(str, self.locations))
+            raise InputError(f"No Parquet data in {inputs}: {len(skipped)} files, none with rows.")
+        return Listing(files, skipped, self.locations)
 
 
-def list_files(inputs: Inputs, storage_options: dict[str, Any] | None = None) -> Listing:
-    """Every data file under `inputs`, once, in natural order of their names."""
-    urls = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    if not urls or not all(isinstance(url, str | os.PathLike) and os.fspath(url) for url in urls):
-        raise InputError("The input must be the path or URL of Parquet data, or a list of them.")
-    sources = [Location.of(url, storage_options) for url in urls]
-    if len({type(source.fs) for source in sources}) > 1:
-        raise InputError("All inputs must be on one file system.")
-    found: dict[str, tuple[dict[str, Any], str]] = {}
-    bases = []
-    for source in sources:
-        try:
-            base, entries = _expand(source)
-            found |= {info["name"]: (info, below) for info, below in entries}
-        except OSError as error:
-            raise InputError(f"Cannot list {source}: {error}") from error
-        bases.append(base)
-    root = posixpath.commonpath(bases).rstrip("/")
-    files, skipped = [], {}
-    for path in sorted(found, key=_natural):
-        (info, below), name = found[path], path[len(root) :].lstrip("/")
-        if reason := _reason_to_skip(below, info["size"], path):
-            skipped[name] = reason
-        else:
-            files.append(SourceFile(Location(sources[0].fs, path), name, info["size"], version_of(info)))
-    if not files:
-        raise InputError(f"No Parquet data in {', '.join(map(str, sources))}: {len(skipped)} files, none with rows.")
-    return Listing(files, skipped, sources)
+def _is_partition(folder_name: str) -> bool:
+    return "=" in folder_name[1:]
 
 
-def _expand(source: Location) -> tuple[str, list[tuple[dict[str, Any], str]]]:
-    """The folder that names are relative to; and each file, with the part of its path that the user did not name."""
-    fs, path = source.fs, source.path.rstrip("/") or "/"
-    if fs.isfile(path):
-        return posixpath.dirname(path), [(fs.info(path) | {"name": path}, "")]
-    if fs.isdir(path):
-        base, tops = path, {path: {"type": "directory"}}
-    elif glob.has_magic(path) and (tops := fs.glob(path, detail=True)):
-        base = posixpath.dirname(re.split(r"[*?\[]", path)[0])
-    else:
-        raise InputError(f"{source} does not exist" + (" and matches nothing." if glob.has_magic(path) else "."))
-    entries = (entry for top, info in tops.items() for entry in _files_below(fs, info | {"name": top}, ()))
-    return base, [(info, info["name"][len(base) :].lstrip("/")) for info in entries]
+def _distinct(names: list[str]) -> list[str]:
+    """Web addresses that differ only in their queries have the same name, so the later ones are numbered."""
+    seen, distinct = Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return distinct
 
 
-def _files_below(fs: Any, info: dict[str, Any], parents: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    """Follows links, and raises on a folder that it cannot read: either would otherwise drop rows unseen."""
-    path = info["name"]
-    if info.get("islink"):
-        info = fs.info(path) | {"name": path}
-    if info["type"] != "directory":
-        yield info
-    elif (real := Location(fs, path).resolved()) not in parents:
-        options = {"on_error": "raise"} if Location(fs, path).is_local else {}
-        for name, entry in fs.find(path, detail=True, **options).items():
-            if name.rstrip("/") != path:
-                yield from _files_below(fs, entry | {"name": name}, (*parents, real))
+def _reasons_to_skip(found: list[Found], names: list[str]) -> list[str]:
+    """For each file, why it is not read, or an empty text if it is."""
+    reasons = [_reason_to_skip(one) for one in found]
+    readers: dict[str, int] = {}
+    # A file that has several names is read under its own name if that is listed, and otherwise under the first.
+    for index in sorted(range(len(found)), key=lambda at: not found[at].real_path.endswith(f"/{names[at]}")):
+        if not reasons[index] and (reader := readers.setdefault(found[index].real_path, index)) != index:
+            reasons[index] = f"the same file as {names[reader]}"
+    return reasons
 
 
-def _reason_to_skip(below: str, size: int, path: str) -> str | None:
-    parts = below.split("/")
-    if marker := _TABLE_FORMAT.search(below):
-        raise InputError(
-            f"{path} marks a {marker.lastgroup} table, whose folder also holds deleted and replaced rows. "
-            "Pass the files of the current snapshot instead."
-        )
-    if any(part[:1] == "." or (part[:1] == "_" and "=" not in part) for part in parts):
-        return "its name or folder starts with _ or ."
-    return "empty" if not size else "not data" if _DOCUMENT.fullmatch(parts[-1]) else None
+def _reason_to_skip(found: Found) -> str:
+    if found.info is None:
+        return "its name starts with _ or ."
+    if found.info["size"] == 0:
+        return "empty"
+    return "not data" if not found.is_named and _DOCUMENT.fullmatch(posixpath.basename(found.path)) else ""
 
 
-def _natural(path: str) -> tuple[list[Any], str]:
-    """Puts part.2 before part.10."""
+def _refuse_tables(storage: Location, found: list[Found], walker: Walker) -> None:
+    """Stop if a folder or a glob has reached into a table. Files that the user named are trusted to be live."""
+    one_per_folder = {posixpath.dirname(one.real_path): one.real_path for one in found if not one.is_named}
+    folders = {folder for path in one_per_folder.values() for folder in folders_above(path)}
+    for path in [] if storage.is_web else sorted(folders - walker.plain_folders):
+        if kind := table_format(root := replace(storage, path=path)):
+            raise InputError(
+                f"The input reaches into the {kind} table {root}, whose folders also hold deleted and replaced rows. "
+                "Pass the list of the current snapshot's files instead."
+            )
+
+
+def _natural(path: str) -> tuple[list[int | str], str]:
+    """A sort key that puts part.2 before part.10."""
     return [int(text) if index % 2 else text for index, text in enumerate(re.split(r"([0-9]+)", path))], path

@@ -1,4 +1,4 @@
-"""Row groups to batches of columns, and batches to matrices, in bounded memory."""
+"""Reads pieces as batches of the dataset's columns, in bounded memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,17 +11,15 @@ import pyarrow as pa
 from gpuanom.core.threads import thread_count
 from gpuanom.device import pooled
 from gpuanom.errors import InputError
-from gpuanom.sources.dataset import Dataset, Piece, partition_value
-from gpuanom.sources.files import open_parquet
-from gpuanom.sources.listing import version_of
+from gpuanom.inputs.arrow import is_text
+from gpuanom.sources.dataset import Dataset, partition_value
 from gpuanom.sources.schema import Column, as_type
+from gpuanom.sources.source import BATCH_BYTES, Piece, Source
 from gpuanom.sources.where import Condition
 
 BATCH_CELLS = 1 << 21
 MOST_BATCH_ROWS = 1 << 17
-# A larger piece is streamed through buffers; a smaller one is mapped or fetched whole, which is quicker.
-MOST_CELLS_AT_ONCE = 1 << 25
-_COUNTING = np.arange(MOST_BATCH_ROWS)
+MOST_CELLS_AT_ONCE = 1 << 25  # row groups are joined into pieces of up to this size
 
 
 class UnfitValuesError(InputError):
@@ -30,19 +28,20 @@ class UnfitValuesError(InputError):
 
 class Batch(NamedTuple):
     piece: Piece
-    positions: np.ndarray  # in the file
-    features: list[pa.Array]  # as the file has them
+    positions: np.ndarray  # each row's position in its file
+    features: list[pa.Array]  # in the file's own types, except that text is always dictionary-encoded
     carried: list[pa.Array]  # in the dataset's types
 
 
 @dataclass(frozen=True)
 class Reader:
-    """What to read of each piece. It is small, and travels to workers."""
+    """What to read of each piece. It is small, because it is sent to workers."""
 
+    source: Source
     features: tuple[Column, ...]
     carried: tuple[Column, ...]
     where: Condition | None
-    tested: tuple[Column, ...]  # by `where`
+    tested: tuple[Column, ...]  # the columns that `where` looks at
 
     @classmethod
     def of(
@@ -51,7 +50,7 @@ class Reader:
         where = dataset.where if filtered else None
         tested = [comparison.column for comparison in where.comparisons()] if where else []
         first, second, third = (tuple(dataset.columns[name] for name in names) for names in (features, carried, tested))
-        return cls(first, second, where, third)
+        return cls(dataset.source, first, second, where, third)
 
     @cached_property
     def columns(self) -> dict[str, Column]:
@@ -59,7 +58,7 @@ class Reader:
 
     @cached_property
     def batch_rows(self) -> int:
-        """Depends on nothing but the columns, so that output is the same on any machine."""
+        """The most rows in a batch. It depends only on the columns, so that output is the same on any machine."""
         return min(
             MOST_BATCH_ROWS, max(1024, BATCH_CELLS // (len(self.columns) + 3 * len(self.carried)) // 1024 * 1024)
         )
@@ -73,25 +72,22 @@ class Reader:
         return pa.record_batch(batch.features, names=[column.name for column in self.features])
 
     def _read(self, piece: Piece, use_threads: bool) -> Iterator[Batch]:
-        file, spelling = piece.file, piece.layout.spelling
+        spelling, count = piece.layout.spelling, 0
         stored = [spelling[name] for name in self.columns if name in spelling]
-        streams = piece.n_rows * len(stored) > MOST_CELLS_AT_ONCE
-        position = piece.first_row
-        with open_parquet(file, max(1 << 16, min(1 << 20, (1 << 25) // len(stored))) if streams else 0) as parquet:
-            info = file.location.fs.info(file.location.path)
-            if (info["size"], version_of(info)) != (file.size, file.version):
-                raise InputError(f"{file.location} changed while the job was running.")
-            for records in parquet.iter_batches(self.batch_rows, piece.groups, stored, use_threads):
-                by_name = dict(zip(records.schema.names, records.columns, strict=True))
-                positions = np.add(_COUNTING[: len(records)], position, out=pooled((len(records),), "i8"))
-                yield self._batch(piece, by_name, positions)
-                position += len(records)
-        if position != piece.first_row + piece.n_rows:
-            raise InputError(f"{file.location} is damaged: it holds other rows than its footer says.")
+        categories = {spelling[column.name] for column in self.features if column.name in spelling}
+        # A carried column is decoded, so the source must see its full size when it chooses the size of a batch.
+        categories -= {spelling.get(column.name) for column in self.carried}
+        for positions, columns in self.source.read(
+            piece, stored, batch_rows=self.batch_rows, categories=categories, use_threads=use_threads
+        ):
+            yield self._batch(piece, {name: piece.layout.plain(name, columns[name]) for name in stored}, positions)
+            count += len(positions)
+        if count != piece.n_rows:
+            raise InputError(f"{piece.file.location} is damaged: {piece.n_rows:,} rows were expected, not {count:,}.")
 
     def _batch(self, piece: Piece, by_name: dict[str, pa.Array], positions: np.ndarray) -> Batch:
         column_of = partial(self._column, piece, by_name, len(positions))
-        features = [column_of(column.name) for column in self.features]
+        features = [_feature(column_of(column.name), column) for column in self.features]
         carried = [_carried(column_of(column.name), column, piece) for column in self.carried]
         if self.where is None:
             return Batch(piece, positions, features, carried)
@@ -107,6 +103,12 @@ class Reader:
             if self.columns[name].is_partition
             else pa.nulls(count)
         )
+
+
+def _feature(values: pa.Array, column: Column) -> pa.Array:
+    if column.is_mixed and values.null_count == len(values):
+        return pa.nulls(len(values))  # writers give a column without values whatever type they like
+    return values.dictionary_encode() if is_text(values.type) else values
 
 
 def _carried(values: pa.Array, column: Column, piece: Piece) -> pa.Array:
@@ -125,14 +127,18 @@ def positions_of(batches: Sequence[Batch]) -> np.ndarray:
 
 
 def gathered(batches: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
-    """Runs of batches with at least half of `rows`, so that small files do not each pay for a launch."""
-    run, count = [], 0
+    """Runs of batches with at least half of `rows`, so that small files do not each pay for a launch.
+
+    A run of long rows ends earlier, once it holds `BATCH_BYTES`.
+    """
+    run, count, size = [], 0, 0
     for batch in batches:
         if len(batch.positions):
             run.append(batch)
             count += len(batch.positions)
-        if 2 * count >= rows:
+            size += sum(array.get_total_buffer_size() for array in (*batch.features, *batch.carried))
+        if 2 * count >= rows or size >= BATCH_BYTES:
             yield run
-            run, count = [], 0
+            run, count, size = [], 0, 0
     if run:
         yield run

@@ -8,15 +8,33 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from gpuanom.inputs.arrow import is_number, plain_numbers, stored_type
+from gpuanom.inputs.periods import period_frequency, period_starts
+from gpuanom.inputs.views import type_without_views, without_views
+
+_DIGITS_OF_A_DOUBLE = 15
 
 
 @dataclass(eq=False)
 class Layout:
     """The columns that some of a dataset's files have in common."""
 
-    schema: pa.Schema
+    schema: pa.Schema  # with the types that `plain` gives
     pandas_index: frozenset[str]
-    spelling: dict[str, str] = field(default_factory=dict)  # the dataset's name for a column: these files' name
+    periods: dict[str, str]  # the frequency of each pandas Period column
+    spelling: dict[str, str] = field(default_factory=dict)  # from the dataset's name for a column to these files' name
+
+    @classmethod
+    def of(cls, schema: pa.Schema) -> "Layout":
+        periods = {stored.name: frequency for stored in schema if (frequency := period_frequency(stored))}
+        kinds = {stored.name: type_without_views(stored.type) for stored in schema}
+        kinds |= {name: period_starts(pa.array([], pa.int64()), frequency).type for name, frequency in periods.items()}
+        return cls(pa.schema(kinds), pandas_index(schema), periods)
+
+    def plain(self, stored_name: str, values: pa.Array) -> pa.Array:
+        """A column as a source read it, with periods as timestamps and without view types."""
+        if stored_name in self.periods:
+            return period_starts(values, self.periods[stored_name])
+        return without_views(values)
 
     def type_of(self, name: str) -> pa.DataType | None:
         return self.schema.field(self.spelling[name]).type if name in self.spelling else None
@@ -26,7 +44,7 @@ class Layout:
 class Column:
     name: str
     type: pa.DataType  # holds every file's values
-    is_number: bool  # in at least one file
+    is_number: bool  # whether it holds numbers in at least one file
     is_pandas_index: bool = False
     is_partition: bool = False
     is_mixed: bool = False  # whether files disagree about its type
@@ -66,6 +84,7 @@ def unify(layouts: Counter[Layout]) -> dict[str, Column]:
 
 
 def common_type(kinds: set[pa.DataType]) -> pa.DataType:
+    """A type that holds the values of all these types."""
     kinds = {stored_type(kind) for kind in kinds}
     if len(kinds) <= 1:
         return kinds.pop() if kinds else pa.null()
@@ -74,6 +93,9 @@ def common_type(kinds: set[pa.DataType]) -> pa.DataType:
         common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException:
         return pa.float64() if all(map(is_number, kinds)) else pa.string()
+    if "decimal" not in str(common) and any("decimal" in str(kind) for kind in kinds):
+        # Arrow would turn the decimals into floats, even float32. `as_type` checks that each one survives a double.
+        return pa.string() if pa.types.is_nested(common) else pa.float64()
     # Arrow's choice of precision can be too small for an integer.
     return pa.decimal128(38, common.scale) if pa.types.is_decimal128(common) else common
 
@@ -88,13 +110,21 @@ def partition_columns(partitions: Iterable[dict[str, str | None]]) -> dict[str, 
 
 
 def _partition_type(texts: pa.Array) -> pa.DataType:
+    """The first type that changes no value. `01234` and `1.10` stay text, since as numbers they would lose a zero."""
     for kind in (pa.int64(), pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
         try:
-            if len(texts.cast(kind).unique()) == len(texts):
-                return kind
+            values = texts.cast(kind)
         except pa.ArrowInvalid:
             continue
+        if len(values.unique()) == len(texts) and (pa.types.is_temporal(kind) or _are_spelled_alike(values, texts)):
+            return kind
     return pa.string()
+
+
+def _are_spelled_alike(values: pa.Array, texts: pa.Array) -> bool:
+    """Whether each text is how Python or Arrow writes its value, such as `2.0` or `2`, and `True` or `true`."""
+    spellings = zip(texts.to_pylist(), map(str, values.to_pylist()), values.cast(pa.string()).to_pylist(), strict=True)
+    return all(text in usual for text, *usual in spellings)
 
 
 def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -105,4 +135,9 @@ def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return pa.nulls(len(values), kind)
     if kind == pa.string() and pa.types.is_nested(values.type):
         return pa.array([None if value is None else str(value) for value in values.to_pylist()], kind)
+    if pa.types.is_floating(kind) and pa.types.is_decimal(values.type):
+        doubles = plain_numbers(values)
+        if values.type.precision > _DIGITS_OF_A_DOUBLE and doubles.cast(pa.string()).cast(values.type) != values:
+            raise pa.ArrowInvalid("a decimal has more digits than a double holds")
+        return doubles
     return (plain_numbers(values) if pa.types.is_floating(kind) else values).cast(kind)

@@ -1,0 +1,104 @@
+"""Opens one Parquet file, and says why when that fails."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gpuanom.errors import InputError
+from gpuanom.sources.listing import SourceFile
+
+_MAGIC = {
+    b"ARROW1": "an Arrow (Feather) file",
+    b"ORC": "an ORC file",
+    b"Obj\x01": "an Avro file",
+    b"\x89HDF": "an HDF5 file",
+    b"\x93NUMPY": "a NumPy file",
+    b"PK\x03\x04": "a zip archive or a spreadsheet",
+    b"\x1f\x8b": "a gzip archive",
+    b"SQLite": "an SQLite database",
+    b"version https://git-lfs": "a Git LFS pointer",
+}
+_SUFFIXES = {".csv": "a CSV file", ".tsv": "a TSV file", ".json": "a JSON file", ".jsonl": "a JSON Lines file"}
+
+
+@contextmanager
+def open_file(file: SourceFile) -> Iterator[pa.NativeFile]:
+    """The file's bytes. Whatever goes wrong while it is open is reported with the file's name."""
+    location = file.location
+    if file.size is None:
+        raise InputError(f"The server does not give the size of {location}, which reading needs. Download the file.")
+    try:
+        with location.explaining_errors("read"):
+            if location.is_local:
+                # Never a memory map: if the file is rewritten, touching the map kills the process with SIGBUS.
+                handle = pa.OSFile(location.path)
+            else:
+                handle = pa.PythonFile(location.fs.open(location.path, "rb", cache_type="none"), "r")
+            with handle:
+                yield handle
+    except MemoryError:
+        raise
+    except (OSError, pa.ArrowException, InputError) as error:
+        file.require_unchanged()  # a file that is being rewritten looks damaged
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"{location} cannot be read: {location.explain(error)}") from None
+
+
+def read_footer(file: SourceFile, handle: pa.NativeFile) -> pq.ParquetFile:
+    try:
+        return parquet_reader(handle)
+    except (OSError, pa.ArrowException) as error:
+        # Arrow reports a damaged footer as an OSError too, but of no more specific class and with no error number.
+        is_arrows = isinstance(error, pa.ArrowException) or (type(error) is OSError and error.errno is None)
+        if isinstance(error, MemoryError) or not is_arrows:
+            raise
+        raise InputError(f"{file.location} {_why_unreadable(file, error)}") from None
+
+
+def parquet_reader(
+    handle: pa.NativeFile,
+    footer: pq.FileMetaData | None = None,
+    *,
+    buffer_bytes: int = 0,
+    prefetch: bool = False,
+    dictionaries: Collection[int] = (),
+) -> pq.ParquetFile:
+    """Reads through buffers of `buffer_bytes`, or if that is 0, a whole column of a row group at a time."""
+    return pq.ParquetFile(
+        handle,
+        metadata=footer,
+        read_dictionary=list(dictionaries),
+        buffer_size=buffer_bytes,
+        pre_buffer=prefetch,
+        coerce_int96_timestamp_unit="us",  # in nanoseconds, years past 2262 would wrap around
+        page_checksum_verification=True,
+    )
+
+
+def _why_unreadable(file: SourceFile, error: Exception) -> str:
+    head, cause = file.location.read(0, 32), file.location.explain(error)
+    if head.startswith(b"PARE"):
+        return "is encrypted Parquet, which gpuanom does not read."
+    if not head.startswith(b"PAR1"):
+        by_suffix = _SUFFIXES.get(PurePosixPath(file.name).suffix.lower(), "in another format")
+        kind = next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), by_suffix)
+        return f"is {kind}, not Parquet. Convert it, or leave it out with a glob such as 'FOLDER/**/*.parquet'."
+    if "Integers with more than 64 bits" in cause:
+        names = " or ".join(map(repr, _sixteen_byte_columns(file)))
+        return f"holds 128-bit integers in column {names}, which Arrow cannot read. Write them as Int64 or Decimal."
+    if isinstance(error, pa.ArrowNotImplementedError):
+        return f"uses a feature that Arrow cannot read: {cause}"
+    return f"is truncated or damaged Parquet: {cause}"
+
+
+def _sixteen_byte_columns(file: SourceFile) -> list[str]:
+    """Arrow rejects the whole footer because of the Arrow schema stored in it, so that entry is renamed first."""
+    length = int.from_bytes(file.location.read(file.size - 8, file.size - 4), "little")
+    footer = file.location.read(file.size - 8 - length, file.size).replace(b"ARROW:schema", b"other:schema")
+    schema = pq.read_metadata(pa.BufferReader(b"PAR1" + footer)).schema
+    columns = map(schema.column, range(len(schema)))
+    return [column.path for column in columns if column.length == 16 and column.logical_type.type == "NONE"]

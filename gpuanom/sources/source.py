@@ -1,0 +1,79 @@
+"""The interface that each kind of input implements. To add a kind, subclass `Source` and list it in registry.py."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from gpuanom.sources.listing import Listing, Request, SourceFile
+from gpuanom.sources.schema import Column, Layout, partition_columns
+
+BATCH_BYTES = 1 << 24  # the size that a source aims for when rows are long
+
+
+class RowGroup(NamedTuple):
+    """The smallest part of a file that can be read alone. A file that cannot be split is one row group."""
+
+    first_row: int  # its position in the file
+    n_rows: int  # exactly how many rows `Source.read` gives; deleted rows do not count
+    # A column's least and greatest value, or None if they are not known. `where` uses them to skip the group.
+    bounds: Callable[[str], pa.Array | None] = lambda name: None
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Adjacent row groups of one file."""
+
+    file_index: int
+    file: SourceFile
+    layout: Layout
+    groups: range  # indices into the list that `Source.describe` returned
+    first_row: int
+    n_rows: int
+
+
+class Rows(NamedTuple):
+    """One batch of a piece."""
+
+    positions: np.ndarray  # each row's `source_row`, ascending; deleted rows leave gaps
+    columns: dict[str, pa.Array]
+
+
+class Source(ABC):
+    """Lists, describes and reads one kind of table.
+
+    Everything else is shared: reconciling the files' schemas, partition columns, `where`, sampling and planning.
+    A source is pickled once for each worker and used by many threads at once. What concerns only one file, such as
+    its deleted rows, belongs in a subclass of `SourceFile`, which travels with the file's pieces.
+    """
+
+    @classmethod
+    @abstractmethod
+    def open(cls, request: Request) -> tuple[Self, Listing] | None:
+        """The source and its files, or None if the input is of another kind. A table pins its snapshot here."""
+
+    @abstractmethod
+    def describe(self, file: SourceFile) -> tuple[pa.Schema, list[RowGroup]]:
+        """The file's columns, under the names that users know, and its row groups.
+
+        It is called once per file, unless `where` rules out the file's partition. A format without a footer counts
+        its rows here.
+        """
+
+    @abstractmethod
+    def read(
+        self, piece: Piece, columns: Sequence[str], *, batch_rows: int, categories: Collection[str], use_threads: bool
+    ) -> Iterator[Rows]:
+        """The piece's rows in order, in batches of at most `batch_rows` rows and about `BATCH_BYTES` at most.
+
+        `columns` are names from `describe`, and may be empty. Text in the columns named by `categories` will be
+        dictionary-encoded, so a source may deliver it that way. A file that is damaged, or that has changed since it
+        was listed, raises an `InputError` that names it.
+        """
+
+    def partition_columns(self, files: Sequence[SourceFile]) -> dict[str, Column]:
+        """The partition keys. Their types are inferred from the values, unless a source knows them."""
+        return partition_columns(file.partition for file in files)
