@@ -92,9 +92,9 @@ class Location:
             # fsspec reports every failed web request as a missing file, with the true error as its cause.
             is_disguised = self.is_web and isinstance(error, FileNotFoundError)
             failure = (is_disguised and error.__cause__) or error
-            if isinstance(failure, FileNotFoundError) or getattr(failure, "status", None) == 404:
-                if action != "write":
-                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
+            is_missing = isinstance(failure, FileNotFoundError) or getattr(failure, "status", None) == 404
+            if is_missing and action != "write":
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
             kind = InputError if action in ("read", "list") else OutputError
             raise kind(f"Cannot {action} {self}: {self.explain(failure)}") from None
 

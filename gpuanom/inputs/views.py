@@ -1,4 +1,4 @@
-"""Replaces Arrow's view types, at any depth, with the ordinary types. Arrow cannot filter or take rows of most views."""
+"""Replaces Arrow's view types, at any depth, with ordinary types, because Arrow cannot filter most views."""
 
 import pyarrow as pa
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -62,6 +63,8 @@ def open_dataset(inputs: Inputs, storage_options: Mapping[str, Any] | None = Non
     source, listing = open_source(Request(inputs, storage_options))
     condition = None if where is None else parse_where(where)
     keys = source.partition_columns(listing.files)
+    if condition:
+        keys = {name: _as_tested(key, listing.files, condition) for name, key in keys.items()}
     planner = _Planner(source, condition, keys)
     threads = _LOCAL_THREADS if listing.files[0].location.is_local else _REMOTE_THREADS
     indices = range(len(listing.files))
@@ -82,7 +85,7 @@ def open_dataset(inputs: Inputs, storage_options: Mapping[str, Any] | None = Non
     by_folded_name = {name.casefold(): name for name in columns}
     for key, column in keys.items():
         name = by_folded_name.get(key.casefold(), key)  # some writers store the key in the files as well
-        columns[name] = replace(columns.get(name, column), is_partition=True)
+        columns[name] = replace(columns.get(name, column), is_partition=True, tested_type=column.tested_type)
     if condition:
         condition = condition.renamed(lambda name: match_name(name, list(columns), "`where`"))
     return Dataset(listing, list(file_rows), row_groups, columns, condition, source)
@@ -101,9 +104,24 @@ def joined(pieces: Sequence[Piece], most_rows: int) -> Iterator[Piece]:
     yield run
 
 
-def partition_value(file: SourceFile, column: Column) -> pa.Scalar:
+def partition_value(file: SourceFile, column: Column, for_where: bool = False) -> pa.Scalar:
+    kind = column.tested_type if for_where and column.tested_type else column.type
     values = {key.casefold(): value for key, value in file.partition.items()}
-    return pa.scalar(values.get(column.name.casefold()), pa.string()).cast(column.type)
+    return pa.scalar(values.get(column.name.casefold()), pa.string()).cast(kind)
+
+
+def _as_tested(key: Column, files: Sequence[SourceFile], where: Condition) -> Column:
+    """`month=01` is text, so that it keeps its zero, but the condition `month < 3` must still compare numbers."""
+    comparisons = [one for one in where.comparisons() if one.column.casefold() == key.name.casefold()]
+    if key.type != pa.string() or not comparisons:
+        return key
+    texts = pa.array(list({file.partition.get(key.name) for file in files}), pa.string())
+    for kind in (pa.string(), pa.int64(), pa.float64()):
+        with suppress(InputError, pa.ArrowInvalid):
+            for comparison in comparisons:
+                comparison.mask({comparison.column: texts.cast(kind)}.__getitem__)
+            return replace(key, tested_type=kind)
+    return key
 
 
 class _Planner:
@@ -138,7 +156,7 @@ class _Planner:
     def _partition_bounds(self, file: SourceFile, name: str) -> pa.Array | None:
         if name.casefold() not in map(str.casefold, file.partition):
             return None
-        return pa.repeat(partition_value(file, self._keys[name.casefold()]), 2)
+        return pa.repeat(partition_value(file, self._keys[name.casefold()], for_where=True), 2)
 
     def _bounds(self, file: SourceFile, layout: Layout, group: RowGroup, name: str) -> pa.Array | None:
         matches = [stored for stored in layout.schema.names if stored.casefold() == name.casefold()]

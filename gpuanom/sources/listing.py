@@ -97,7 +97,7 @@ class Request:
         found = sorted((one for group in groups for one in group), key=lambda one: (one.is_named, bool(one.info)))
         found = sorted({one.path: one for one in found}.values(), key=lambda one: _natural(one.path))
         shown = public_url if first.is_web else str
-        root = os.path.commonprefix([shown(base).rstrip("/").split("/") for base in bases])  # type: ignore[arg-type]
+        root = _common_folders([shown(base) for base in bases])
         names = _distinct([shown(one.path)[len("/".join(root)) :].lstrip("/") for one in found])
         reasons = _reasons_to_skip(found, names)
         _refuse_tables(first, [one for one, reason in zip(found, reasons, strict=True) if not reason], walker)
@@ -118,6 +118,12 @@ class Request:
 
 def _is_partition(folder_name: str) -> bool:
     return "=" in folder_name[1:]
+
+
+def _common_folders(paths: list[str]) -> list[str]:
+    """The leading parts that all the paths share. `posixpath.commonpath` would drop a slash from `https://`."""
+    levels = zip(*(path.rstrip("/").split("/") for path in paths), strict=False)
+    return [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -91,18 +91,18 @@ class Reader:
         carried = [_carried(column_of(column.name), column, piece) for column in self.carried]
         if self.where is None:
             return Batch(piece, positions, features, carried)
-        mask = self.where.mask(column_of)
+        mask = self.where.mask(partial(column_of, for_where=True))
         features, carried = ([array.filter(mask) for array in arrays] for arrays in (features, carried))
         return Batch(piece, positions[mask.to_numpy(zero_copy_only=False)], features, carried)
 
-    def _column(self, piece: Piece, by_name: dict[str, pa.Array], count: int, name: str) -> pa.Array:
+    def _column(
+        self, piece: Piece, by_name: dict[str, pa.Array], count: int, name: str, for_where: bool = False
+    ) -> pa.Array:
         if name in piece.layout.spelling:
             return by_name[piece.layout.spelling[name]]
-        return (
-            pa.repeat(partition_value(piece.file, self.columns[name]), count)
-            if self.columns[name].is_partition
-            else pa.nulls(count)
-        )
+        if self.columns[name].is_partition:
+            return pa.repeat(partition_value(piece.file, self.columns[name], for_where), count)
+        return pa.nulls(count)
 
 
 def _feature(values: pa.Array, column: Column) -> pa.Array:

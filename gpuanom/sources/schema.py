@@ -48,6 +48,7 @@ class Column:
     is_pandas_index: bool = False
     is_partition: bool = False
     is_mixed: bool = False  # whether files disagree about its type
+    tested_type: pa.DataType | None = None  # for a partition key of text that `where` compares as numbers
 
 
 def pandas_index(schema: pa.Schema) -> frozenset[str]:

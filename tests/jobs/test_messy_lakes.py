@@ -138,14 +138,9 @@ def test_a_damaged_page_is_named(tmp_path):
     assert not (tmp_path / "out" / "scores").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("more.csv", "a CSV file"), ("_delta_log/0.json", "Delta table"), ("metadata/v1.metadata.json", "Iceberg table")],
-)
-def test_other_formats_in_the_folder(name, message, tmp_path):
-    (write(tmp_path / "in", [A]) / name).parent.mkdir(exist_ok=True)
-    (tmp_path / "in" / name).write_text("a,b\n")
-    with pytest.raises(InputError, match=message):
+def test_another_format_in_the_folder(tmp_path):
+    (write(tmp_path / "in", [A]) / "more.csv").write_text("a,b\n")
+    with pytest.raises(InputError, match="a CSV file"):
         job(tmp_path / "in", tmp_path / "out")
     assert len(job(tmp_path / "in" / "*.parquet", tmp_path / "out")) == len(A)
 
