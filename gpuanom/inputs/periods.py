@@ -38,7 +38,7 @@ def period_starts(periods: pa.Array, frequency: str) -> pa.Array:
     elif name == "W":  # week 0 of those that end on a Sunday starts 10 days before 1970
         starts = (counts * 7 + (_WEEKDAYS.index(end or "SUN") + 1) % 7 - 10).astype("M8[D]")
     elif name == "B":
-        starts = np.busday_offset("1970-01-01", counts)
+        starts = np.busday_offset(np.datetime64("1970-01-01"), counts)
     elif name in _UNITS:
         starts = counts.astype(f"M8[{_UNITS[name]}]")
     else:
