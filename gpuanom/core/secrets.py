@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from urllib.parse import unquote
 
 # A password may contain "/" and "@", as cloud keys do. Digits after the colon are a port.
-_LOGIN = re.compile(r"(?<=://)(?:[^/@:\[\s]*:(?!\d+(?:/|$))\S*?|[^/?\s]*)@(?![^/?\s]*@)")
+_LOGIN = re.compile(r"(?<=://)(?:[^/?@:\[\s]*:(?!:|\d+(?:[/?\s]|$))(?:[^/\s]*|\S*?)|[^/?\s]*)@")
 # In a web address any query may be a signature. In other URLs, "?" is also a wildcard.
 _QUERY = re.compile(
     r"(https?://[^?\s]*)\?\S*|(://[^?\s]*)\?\S*?(?:sig|token|secret|credential|password)[\w-]*=\S*", re.I

@@ -45,8 +45,10 @@ def sample_positions(total: int, size: int | None, seed: int) -> np.ndarray:
     return np.sort(Population(total).sample(keys(seed, _ROWS, 0, 1), size or total)[0])
 
 
-def take_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor) -> Taken:
-    chunks, tables = zip(*executor.map(_take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
+def take_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor, by_position: bool = False) -> Taken:
+    """With `by_position`, rows are given by their positions in the file, where deleted rows leave gaps."""
+    take = _take_positions if by_position else _take
+    chunks, tables = zip(*executor.map(take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
     return list(chain.from_iterable(chunks)), pa.concat_tables(tables)
 
 
@@ -79,22 +81,29 @@ def _count(reader: Reader, groups: list[Piece]) -> list[int]:
     return [sum(len(batch.positions) for batch in reader.batches([group])) for group in groups]
 
 
-def _take(reader: Reader, wanted: list[Wanted]) -> Taken:
-    batches = [batch for piece, indices in wanted for batch in _picked(reader, piece, indices)]
+def _take_positions(reader: Reader, wanted: list[Wanted]) -> Taken:
+    return _take(reader, wanted, by_position=True)
+
+
+def _take(reader: Reader, wanted: list[Wanted], by_position: bool = False) -> Taken:
+    batches = [batch for piece, indices in wanted for batch in _picked(reader, piece, indices, by_position)]
     carried = [pa.chunked_array(chunks) for chunks in zip(*(batch.carried for batch in batches), strict=True)]
     chunks = [pa.concat_batches(list(run)) for _, run in groupby(map(reader.chunk, batches), lambda own: own.schema)]
     return chunks, pa.table(carried, names=[column.name for column in reader.carried])
 
 
-def _picked(reader: Reader, piece: Piece, indices: np.ndarray) -> Iterator[Batch]:
+def _picked(reader: Reader, piece: Piece, indices: np.ndarray, by_position: bool) -> Iterator[Batch]:
     start = 0
     for batch in reader.batches([piece]):
         heartbeat(0)
-        stop = start + len(batch.positions)
-        inside = indices[np.searchsorted(indices, start) : np.searchsorted(indices, stop)] - start
+        stop = batch.positions.max(initial=start - 1) + 1 if by_position else start + len(batch.positions)
+        own = indices[np.searchsorted(indices, start) : np.searchsorted(indices, stop)]
+        inside = np.searchsorted(batch.positions, own) if by_position else own - start
         if len(inside):
             arrays = [*batch.features, *batch.carried]
             taken = pa.record_batch(arrays, names=[""] * len(arrays)).take(inside).columns
+            # A dictionary would otherwise keep all the text of its batch in memory.
+            taken = [a.dictionary_decode().dictionary_encode() if pa.types.is_dictionary(a.type) else a for a in taken]
             yield Batch(piece, batch.positions[inside], taken[: len(batch.features)], taken[len(batch.features) :])
         if stop > indices[-1]:
             return

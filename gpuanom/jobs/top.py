@@ -53,16 +53,15 @@ def _fetch(dataset: Dataset, names: list[str], places: np.ndarray, executor: Exe
         return bisect_right(groups, place, key=lambda group: [group.file_index, group.first_row]) - 1
 
     wanted = [
-        (groups[index], np.array([row for _, row in own]) - groups[index].first_row)
-        for index, own in groupby(places[order].tolist(), group_of)
+        (groups[index], np.array([row for _, row in own])) for index, own in groupby(places[order].tolist(), group_of)
     ]
     columns: list[pa.ChunkedArray] = []
     for start in range(0, len(names), _COLUMNS_AT_ONCE):
         reader = Reader.of(dataset, (), names[start : start + _COLUMNS_AT_ONCE], filtered=False)
         try:
-            _, table = take_rows(reader, wanted, executor)
+            _, table = take_rows(reader, wanted, executor, by_position=True)
         except UnfitValuesError:  # text holds anything, and a column that nobody asked for must not fail the job
             as_text = (replace(column, type=pa.string()) if column.is_mixed else column for column in reader.carried)
-            _, table = take_rows(replace(reader, carried=tuple(as_text)), wanted, executor)
+            _, table = take_rows(replace(reader, carried=tuple(as_text)), wanted, executor, by_position=True)
         columns += table.take(np.argsort(order)).columns
     return dict(zip(names, columns, strict=True))

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from gpuanom.core.threads import thread_count
-from gpuanom.device import pooled
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_text
 from gpuanom.sources.dataset import Dataset, partition_value
