@@ -5,6 +5,7 @@ import subprocess
 import sys
 import weakref
 from decimal import Decimal
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -104,12 +105,39 @@ def test_cupy(where, kind):
     np.testing.assert_array_equal(scores(data[1::2, :3], device=where).get(), scores(X[1::2, :3]))
 
 
-@needs_gpu
-def test_cudf():
-    cudf = pytest.importorskip("cudf")
-    result = scores(cudf.DataFrame(X, columns=NAMES, index=np.arange(len(X)) + 5))
-    assert isinstance(result, cudf.Series) and result.index[0] == 5
-    np.testing.assert_array_equal(result.to_numpy(), scores(X))
+@pytest.fixture
+def cudf(gpu, monkeypatch):
+    if not IS_EMULATED:
+        return pytest.importorskip("cudf")
+    from tests.emulator import cudf
+
+    monkeypatch.setitem(sys.modules, "cudf", cudf)
+    return cudf
+
+
+def test_cudf_frames_score_and_explain_as_pandas_frames_do(cudf):
+    frame = pd.DataFrame(X[:600], columns=NAMES, index=np.arange(600) + 5).astype({"a": "Int16", "d": "category"})
+    frame["b"], frame["e"] = pd.to_timedelta(frame.b + 0.001, "s"), frame.c > 50
+    frame.iloc[3, :2] = None
+    forest = IsolationForest(n_estimators=10, random_state=0).fit(cudf.DataFrame(frame))
+    result, parts = forest.anomaly_score(cudf.DataFrame(frame)), forest.explain(cudf.DataFrame(frame))
+    assert isinstance(result, cudf.Series) and isinstance(parts, cudf.DataFrame)
+    pd.testing.assert_series_equal(result.to_pandas(), scores(frame, device="cpu"))
+    pd.testing.assert_frame_equal(parts.to_pandas(), forest.set_params(device="cpu").explain(frame))
+    with pytest.raises(ValueError, match="'c' holds"):
+        forest.predict(cudf.DataFrame(frame.assign(c=pd.Timestamp(0))))
+
+
+def test_weights_on_the_gpu(cudf, gpu):
+    def fitted(weights):
+        return IsolationForest(n_estimators=10, random_state=0, device="cpu").fit(X, sample_weight=weights)
+
+    weights = gpu.put(X[:, 0].copy())
+    other_library = SimpleNamespace(__cuda_array_interface__=weights.__cuda_array_interface__)
+    for column in (weights, cudf.Series(X[:, 0]), other_library):
+        np.testing.assert_array_equal(fitted(column).anomaly_score(X), fitted(X[:, 0]).anomaly_score(X))
+    with pytest.raises(ValueError, match="finite"):
+        fitted(cudf.Series(np.where(X[:, 0] > 0, X[:, 0], np.nan)))
 
 
 @needs_gpu

@@ -64,7 +64,7 @@ def to_host(array: Array) -> np.ndarray:
     if not on_gpu(array):
         return array
     if hasattr(array, "to_numpy"):  # a cuDF series, which may have nulls that CuPy would refuse
-        return array.astype("f8").to_numpy(na_value=np.nan) if array.isna().any() else array.to_numpy()
+        return array.to_numpy()
     import cupy
 
     return cupy.asnumpy(array)

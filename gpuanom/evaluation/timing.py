@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from sklearn.metrics import roc_auc_score
 
-from gpuanom.core.threads import core_count, parallel_ranges
+from gpuanom.core.threads import core_count, in_callers_context, parallel_ranges
 from gpuanom.device import Gpu, choose_device, to_host
 from gpuanom.errors import GpuanomError
 
@@ -93,7 +93,7 @@ def growth(gauge: Callable[[], int]) -> Iterator[Callable[[], int]]:
         while not done.wait(_SAMPLING_SECONDS):
             readings.append(gauge())
 
-    sampler = threading.Thread(target=sample)
+    sampler = threading.Thread(target=in_callers_context(sample))
     sampler.start()
     try:
         yield lambda: max(readings) - readings[0]

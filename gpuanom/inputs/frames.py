@@ -10,7 +10,7 @@ import pyarrow as pa
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import fill_matrix, is_number, matrix_dtype
+from gpuanom.inputs.arrow import fill_matrix, is_number, matrix_dtype, plain_numbers
 from gpuanom.inputs.rows import MatrixRows, Rows
 
 
@@ -55,7 +55,8 @@ def like_frame(frame: nw.DataFrame, result: Array, name: str) -> Any:
         library, index = nw.get_native_namespace(frame), frame.to_native().index
         if result.ndim == 1:
             return library.Series(result, index=index, name=name, copy=False)
-        return library.DataFrame(result, index=index, columns=frame.columns, copy=False)
+        copy = None if backend.is_cudf() else False  # cuDF refuses any other value
+        return library.DataFrame(result, index=index, columns=frame.columns, copy=copy)
     if result.ndim == 1:
         return nw.new_series(name, result, backend=backend).to_native()
     return nw.from_numpy(result, schema=frame.columns, backend=backend).to_native()
@@ -96,14 +97,25 @@ class FrameRows(Rows):
         return out
 
 
-def frame_rows(frame: nw.DataFrame) -> Rows:
-    if not frame.implementation.is_cudf():
-        return FrameRows(frame)
-    for name, kind in frame.schema.items():
-        if not (kind.is_numeric() or kind == nw.Boolean):
-            raise _not_numeric(name, kind)
-    dtype = "f4" if all(kind == nw.Float32 for kind in frame.schema.values()) else "f8"
-    matrix = frame.to_native().astype(dtype).to_cupy(na_value=np.nan)
+def _cudf_rows(frame: nw.DataFrame) -> Rows:
+    """A cuDF frame as one matrix on its GPU, holding the same numbers as the same frame on the host would."""
+    import cupy
+
+    native = frame.to_native()
+    kinds = [_number_column(series.head(0)).type for series in frame.iter_columns()]
+    matrix = cupy.empty(frame.shape, matrix_dtype(kinds), "F")
+    for index, label in enumerate(frame.columns):
+        column = native[label]
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
+            matrix[:, index] = column.astype(matrix.dtype).to_cupy(na_value=np.nan)
+        else:  # cuDF rounds durations and decimals differently, so these rarer types are converted on the host
+            numbers = plain_numbers(column.to_arrow()).to_numpy(zero_copy_only=False)
+            matrix[:, index] = cupy.asarray(numbers, matrix.dtype)
     rows = MatrixRows(matrix, lambda result, name: like_frame(frame, result, name))
     rows.names = feature_names(frame.columns)
     return rows
+
+
+def frame_rows(frame: nw.DataFrame) -> Rows:
+    """The rows of any frame."""
+    return _cudf_rows(frame) if frame.implementation.is_cudf() else FrameRows(frame)

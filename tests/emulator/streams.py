@@ -117,6 +117,13 @@ def synchronize_device():
         stream.synchronize()
 
 
+def forget_unfinished_work():
+    """Clean up after a fault that was caused on purpose."""
+    for stream in list(_streams):
+        stream.finished, stream.pinned_sources = stream.queued, []
+    _unreported.clear()
+
+
 class Work(NamedTuple):
     stream: Stream
     number: int

@@ -94,11 +94,14 @@ def test_a_row_scores_the_same_in_any_batch(n, width, trees, cls, seed):
 
 
 @needs_hardware
+@pytest.mark.xdist_group("most of a GPU")
 @pytest.mark.parametrize(("cls", "width"), [(IF, 16), (EIF, 16), (IF, 1000)])
 @pytest.mark.parametrize("order", "CF")
 def test_more_than_two_to_the_31_cells(cls, width, order):
     import cupy
 
+    if cupy.cuda.runtime.memGetInfo()[0] < 16e9:
+        pytest.skip("needs 16 GB of free GPU memory")
     n = 2**31 // width + 1000
     X = cupy.random.default_rng(0).standard_normal(n * width, dtype="f4").reshape((n, width), order=order)
     forest = cls(n_estimators=10, random_state=0).fit(X)

@@ -102,3 +102,19 @@ def test_cuml_must_be_there_if_asked_for(monkeypatch, rng):
         LocalOutlierFactor(algorithm="cuml", device="cuda").fit(rng.normal(size=(50, 3)))
     with pytest.raises(DeviceError, match="needs a GPU"):
         LocalOutlierFactor(algorithm="cuml", device="cpu").fit(rng.normal(size=(50, 3)))
+
+
+@needs_gpu
+def test_importing_cuml_leaves_cupys_allocator_as_it_was(tmp_path, monkeypatch):
+    import cupy
+
+    (tmp_path / "cuml").mkdir()
+    (tmp_path / "cuml" / "__init__.py").write_text("import cupy; cupy.cuda.set_allocator(print)")
+    (tmp_path / "cuml" / "neighbors.py").write_text("NearestNeighbors = 'imported'")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("cuml", "cuml.neighbors"):
+        monkeypatch.setitem(sys.modules, name, None)  # so that the real module, or its absence, is put back
+        del sys.modules[name]
+    allocator = cupy.cuda.get_allocator()
+    assert cuml_search._nearest_neighbors_class() == "imported"
+    assert cupy.cuda.get_allocator() == allocator
