@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: *([0-9]+).*/\2/p' | sed -E 's/^12$$/cuda12/; s/^1[3-9]$$/cuda13/; /^[0-9]/d')
 comma := ,
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/.has-demo $(VENV)/.compiled
 	$(BIN)/gpuanom demo
@@ -20,6 +20,9 @@ lint: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench $(VENV)/.compiled
 	$(BIN)/python -m bench
+
+gpu-check: $(VENV)/.has-test $(VENV)/.compiled
+	$(BIN)/python -m bench.gpu_check
 
 EXTRAS_demo := $(CUDA)
 EXTRAS_test := test,$(or $(CUDA),$(if $(filter Linux,$(shell uname)),compile,s3))

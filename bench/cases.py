@@ -24,6 +24,11 @@ def work(*fields: Any, dtype: str = "f4", data: str = "", **params: Any) -> Work
     return Workload(*fields, dtype=dtype, data=data, params=tuple(params.items()))
 
 
+def cliff_presets(device: str) -> tuple[str, ...]:
+    """Tile sizes and register limits make cliffs likely on a GPU, so there their absence is a target."""
+    return TARGET if device == "cuda" else ()
+
+
 def forest_peers(detector: str, device: str) -> tuple[Rival, ...]:
     if device == "cuda":
         return (forests.NVFOREST,) if detector == "iforest" else ()
@@ -37,11 +42,11 @@ def forest_targets() -> Iterator[Case]:
         peers = forests.CONIFEREST.by(6), forests.SKLEARN, forests.ISOTREE, forests.PYOD
         yield Case(work("iforest", "score", "numpy", "cpu", 2 * M, d), score, peers, presets)
         yield Case(work("eif", "score", "numpy", "cpu", 500 * K, d), score, (forests.ISOTREE.by(10),), presets)
-        peers = (forests.NVFOREST.by(3.5 if d == 64 else 4),)
+        peers = (forests.NVFOREST.by({4: 4, 16: 5, 64: 3.5}[d]),)
         yield Case(work("iforest", "score", "cupy", "cuda", 20 * M, d), score, peers, presets)
         peers = forests.NVFOREST.by(4), forests.PINNED_COPY
         yield Case(work("iforest", "score", "numpy", "cuda", 20 * M, d), score, peers, presets)
-        least = {"rows_per_second": 500 * M} if d == 16 else {}
+        least = {"rows_per_second": 700 * M} if d == 16 else {}
         yield Case(work("eif", "score", "cupy", "cuda", 20 * M, d), score, (), presets, at_least=least)
     flat = Rival("a tenth of the rows", target=0.8, row_share=0.1, metric="seconds")
     for detector, (interface, device) in product(FORESTS, PLACES):
@@ -65,7 +70,7 @@ def forest_range() -> Iterator[Case]:
             yield Case(replace(base, rows=rows // (1 + d // 50), columns=d), score, peers)
         for d in (17, 33, 65, 129, 257):
             step = Rival(f"{d - 1} columns", target=CLIFF, changes={"columns": d - 1})
-            yield Case(replace(base, rows=rows // 2, columns=d), score, (step, *peers))
+            yield Case(replace(base, rows=rows // 2, columns=d), score, (step, *peers), cliff_presets(device))
         for param in (("n_estimators", 1000), ("max_samples", 512), ("max_samples", 4096), ("max_samples", 65_536)):
             yield Case(replace(base, rows=rows // 2, params=(param,)), score, peers)
             yield Case(replace(base, operation="fit", rows=200 * K, params=(param,)), estimators.fit)
@@ -125,10 +130,10 @@ def neighbor_range() -> Iterator[Case]:
         base = work("knn", "fit", interface, device, rows, 3)
         for k in (33, 65, 257):
             step = Rival(f"k = {k - 1}", target=CLIFF, changes={"params": (("n_neighbors", k - 1),)})
-            yield Case(replace(base, params=(("n_neighbors", k),)), estimators.fit, (step,))
+            yield Case(replace(base, params=(("n_neighbors", k),)), estimators.fit, (step,), cliff_presets(device))
         for d in (5, 9, 17, 33, 65, 129):
             step = Rival(f"{d - 1} columns", target=CLIFF, changes={"columns": d - 1})
-            yield Case(replace(base, rows=rows // 4, columns=d), estimators.fit, (step,))
+            yield Case(replace(base, rows=rows // 4, columns=d), estimators.fit, (step,), cliff_presets(device))
         for changes in ({"dtype": "f8"}, {"rows": rows // 10, "columns": 1000}):
             own = replace(base, detector="lof", **changes)
             yield Case(own, estimators.fit, neighbor_peers("lof", "fit", device, max(own.columns, 3), ""))
@@ -147,13 +152,13 @@ def every_detector() -> Iterator[Case]:
             presets = QUICK if detector == "iforest" else ()
             yield Case(one_row, estimators.score, (peer.by(5) if peer.name == "scikit-learn" else peer,), presets)
     for detector, rows in product(("iforest", "lof"), (1, 100, K, 10 * K, 100 * K, M)):
-        yield Case(work(detector, "score", "numpy", "auto", rows, 4), estimators.score, tuple(places))
+        yield Case(work(detector, "score", "numpy", "auto", rows, 4), estimators.score, tuple(places), TARGET)
 
 
 def job_rivals(device: str) -> tuple[Rival, ...]:
     switched_off = Rival("scoring switched off", jobs.without_scoring, 0.85, changes={"device": "cpu"})
     if device == "cuda":
-        return pipelines.NVFOREST.by(2.5), switched_off, pipelines.DECODE
+        return pipelines.NVFOREST.by(3), switched_off, pipelines.DECODE
     in_memory = {"interface": "numpy", "data": "", "params": ()}
     estimator = Rival("the estimator in memory", estimators.score, 0.85, changes=in_memory, most_rows=4 * M)
     return pipelines.SKLEARN.by(5), estimator, switched_off.by(None), pipelines.DECODE

@@ -30,13 +30,13 @@ def _missed(entry: Record) -> str:
     return " MISSED" if entry.get("margin", 1) < 1 else ""
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())[:200]
+def one_line(text: str, most: int = 200) -> str:
+    return " ".join(text.split())[:most]
 
 
 def _rival(rival: Record, case: Record) -> str:
     if "error" in rival:
-        return f"{rival['name']}: {_one_line(rival['error'])}"
+        return f"{rival['name']}: {one_line(rival['error'])}"
     notes = [_quantity(rival[rival["metric"]], rival["metric"])]
     notes += [f"on {short_count(rival['rows'])} rows"] * (rival["rows"] != case["rows"])
     notes += [f"target {rival['target']:.3g}"] if rival["target"] else []
@@ -48,7 +48,7 @@ def _limit(limit: Record) -> str:
     return f"{limit['metric']} {value} ({limit['kind']} {bound}){_missed(limit)}"
 
 
-def _verdicts(case: Record) -> list[str]:
+def verdicts(case: Record) -> list[str]:
     return [_rival(rival, case) for rival in case["rivals"]] + [_limit(limit) for limit in case["limits"]]
 
 
@@ -60,12 +60,12 @@ def _figures(case: Record) -> list[str]:
 
 def progress(case: Record) -> str:
     if "error" in case:
-        return f"{case['id']}  FAILED  {_one_line(case['error'])}"
+        return f"{case['id']}  FAILED  {one_line(case['error'])}"
     head = "{}  {} rows/s, {} ({}), cold {}, {} MB".format(case["id"], *_figures(case))
-    return "\n    ".join([f"{head} [{case['elapsed_seconds']:.0f} s]", *_verdicts(case)])
+    return "\n    ".join([f"{head} [{case['elapsed_seconds']:.0f} s]", *verdicts(case)])
 
 
-def _table(header: list[str], lines: Iterable[list[str]]) -> str:
+def table(header: list[str], lines: Iterable[list[str]]) -> str:
     rows = (header, ["---"] * len(header), *lines)
     return "".join(f"| {' | '.join(cell.replace('|', '/') for cell in row)} |\n" for row in rows)
 
@@ -90,11 +90,11 @@ def summary(results: Record) -> str:
 def markdown(results: Record) -> str:
     header = ["case", "margin", "rows/s", "median", "spread", "cold", "host / device MB", "against"]
     lines = (
-        [case["id"], f"{case['margin']:.2f}" if case["margin"] else "", *_figures(case), "; ".join(_verdicts(case))]
+        [case["id"], f"{case['margin']:.2f}" if case["margin"] else "", *_figures(case), "; ".join(verdicts(case))]
         for case in _ranked(results)
     )
     failures = "".join(f"- {progress(case)}\n" for case in results["cases"] if "error" in case)
-    return f"{summary(results)}\n\n{_table(header, lines)}\n{failures}"
+    return f"{summary(results)}\n\n{table(header, lines)}\n{failures}"
 
 
 def comparison(before: Record, after: Record) -> str:
@@ -113,7 +113,7 @@ def comparison(before: Record, after: Record) -> str:
 
     text = f"Before: {describe(before['hardware'])}\nAfter: {describe(after['hardware'])}\n\n"
     shared = sorted(sorted(old.keys() & new.keys()), key=speedup)
-    text += _table(["case", "before", "after", "speed-up", "change"], map(line, shared))
+    text += table(["case", "before", "after", "speed-up", "change"], map(line, shared))
     for title, names in (("before", old.keys() - new.keys()), ("after", new.keys() - old.keys())):
         text += f"\nTimed only {title}: {', '.join(sorted(names))}\n" if names else ""
     return text

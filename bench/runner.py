@@ -40,6 +40,7 @@ def describe_run(cases: list[Case]) -> Record:
         "hardware": hardware(),
         "versions": versions,
         "missing_peers": sorted({rival.name for case in cases for rival in case.rivals if not is_installed(rival)}),
+        "planned": [case.workload.id for case in cases],
         "cases": [],
     }
 
@@ -83,6 +84,10 @@ class Runner:
         if (build, work) not in self._measured:
             try:
                 with ExitStack() as resources:
+                    if work.device != "cpu":
+                        from gpuanom.device.cuda import keeping_allocator
+
+                        resources.enter_context(keeping_allocator())  # so that a peer does not slow later cases
                     run = build(work, Scratch(self.folder, resources))
                     gc.collect()
                     record = measure(run, work.device != "cpu", self.repeats, self.budget_seconds)

@@ -111,9 +111,9 @@ def test_a_gpu_without_cupy(monkeypatch, caplog):
 def test_trees_grow_on_the_gpu_without_the_function_that_numpy_2_5_removed():
     pytest.importorskip("numba_cuda")
     run("""
-        forest = gpuanom.IsolationForest(n_estimators=3, device="cuda")
-        vars(np).pop("row_stack", None)
-        assert forest.fit(X).device_ == "cuda"
+        forest = gpuanom.IsolationForest(n_estimators=3, device="cpu").fit(X)
+        vars(np).pop("row_stack", None)  # only now, since other libraries go by NumPy's version
+        assert forest.set_params(device="cuda").fit(X).device_ == "cuda"
         assert "gpuanom.forest.grow_cuda" in sys.modules and "numba.cuda.np.arrayobj" in sys.modules
         assert not hasattr(np, "row_stack")
     """)

@@ -1,0 +1,34 @@
+"""Launch one detector's kernels on small tables of awkward sizes, for compute-sanitizer to watch."""
+
+import sys
+from typing import Any
+
+import cupy
+
+from gpuanom.evaluation.timing import clustered_rows
+from gpuanom.model.catalog import detector_class
+
+_FOREST = {"n_estimators": 13, "tail_guard": True}
+# Rows, columns and parameters that reach each of a detector's kernels.
+_TABLES: dict[str, list[tuple[int, int, dict[str, Any]]]] = {
+    "iforest": [(1031, 16, _FOREST), (1031, 7, _FOREST | {"max_samples": 1.0, "max_depth": 40})],
+    "eif": [(1031, 16, _FOREST), (1031, 41, _FOREST | {"extension_level": 2})],
+    "knn": [(301, 3, {}), (301, 3, {"n_neighbors": 97}), (301, 37, {"algorithm": "brute"})],
+    "lof": [(301, 3, {})],
+    "kde": [(301, 3, {"bandwidth": 1.0}), (8301, 8, {"bandwidth": 10.0})],
+    "glosh": [(301, 3, {})],
+}
+
+
+def launch_kernels(name: str) -> None:
+    for rows, columns, parameters in _TABLES[name]:
+        detector, X = detector_class(name)(device="cuda", **parameters), clustered_rows(rows, columns)
+        if detector.compares_distances:
+            detector.set_params(novelty=True)
+        detector.fit(X).anomaly_score(X[:999])
+        detector.explain(X[:45])
+
+
+if __name__ == "__main__":
+    cupy.cuda.set_allocator(None)  # inside the pool's large blocks, an access out of bounds would go unseen
+    launch_kernels(sys.argv[1])
