@@ -37,7 +37,8 @@ class FaultyS3:
             list(self._s3(environ, lambda *reply: None))
         status, code = (403, "AccessDenied") if fault == 403 else (500, "InternalError")
         start_response(f"{status} {code}", [])
-        return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+        body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
+        return [] if environ["REQUEST_METHOD"] == "HEAD" else [body.encode()]
 
 
 @contextmanager
