@@ -47,7 +47,7 @@ def evaluate(
         from gpuanom.evaluation.plot import picture_format
 
         picture_format(plot)
-    if csv and not csv.lower().endswith(".csv"):  # so that a slip cannot replace an input
+    if csv and not csv.lower().endswith(".csv"):  # A mistyped name must not replace an input.
         raise BadParameter(f"{csv} does not end in .csv.", param_hint="--csv")
     with limited_threads(threads, fitting.get("params")):
         evaluation = gpuanom.evaluate(

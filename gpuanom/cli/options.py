@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 _FITTING, _RUNNING = "Fitting", "Where it runs"
-_CREDENTIAL = re.compile("key|secret|token|password|user")  # stays text even if it is all digits
+_CREDENTIAL = re.compile("key|secret|token|password|user")  # Its value stays text even if it is all digits.
 
 Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Parquet files, folders, globs or URLs.")]
 Where = Annotated[str | None, Option(metavar="EXPR", help='Only these rows, as in "year = 2023 and fare > 0".')]
@@ -69,7 +69,7 @@ def names(texts: list[str] | None) -> list[str] | None:
 
 
 def fit_options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those of a command's arguments that decide a model and were given, as `gpuanom.fit` takes them."""
+    """The model options that a command was given, as the keywords of `gpuanom.fit`."""
     parsers: dict[str, Any] = {"detector": str, "params": pairs, "columns": names, "exclude": names, "seed": int}
     parsers |= {"contamination": value_of, "reference_rows": value_of, "pca": int}
     return {name: parse(arguments[name]) for name, parse in parsers.items() if arguments.get(name) not in (None, [])}

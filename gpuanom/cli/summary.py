@@ -58,7 +58,7 @@ def show_job(result: ScoreResult) -> None:
 
 
 def _show_top_rows(result: ScoreResult) -> None:
-    """The first row of each group, so that one kind does not fill the screen."""
+    """Show the first row of each pattern, so that one kind of anomaly does not fill the screen."""
     top, groups = result.top, defaultdict(list)
     for index, pattern in enumerate(top["pattern"].to_pylist()):
         groups[pattern or index].append(index)

@@ -12,7 +12,7 @@ _MOST_NAMES = 40
 
 
 class Progress:
-    """Shows nothing."""
+    """The calls that a job makes as it goes. This base class shows nothing."""
 
     @staticmethod
     def of(wanted: "Progress | bool") -> "Progress":
@@ -64,7 +64,7 @@ class ProgressBar(Progress):
 
 
 def printable(text: str) -> Text:
-    """Users' text for a terminal: never markup, and never a control sequence."""
+    """Make users' text safe for a terminal, so that it is never taken for markup or a control sequence."""
     return Text("".join(character if character.isprintable() else repr(character)[1:-1] for character in text))
 
 

@@ -1,4 +1,4 @@
-"""The one unit of work, under threads or Dask: score these row groups into this file."""
+"""A unit of work scores some row groups into one output file. Threads and Dask run the same units."""
 
 import posixpath
 import time
@@ -24,8 +24,8 @@ from gpuanom.sources.reading import MOST_CELLS_AT_ONCE, Batch, Reader, gathered
 T = TypeVar("T")
 
 FEWEST_UNIT_ROWS, _ROWS_AT_ONCE, _MOST_UNIT_FILES = 1 << 16, 1 << 21, 128
-_UNITS_WANTED = 256  # enough to keep a large machine's cores busy to the end
-_MOST_UNITS = 50_000  # a scheduler spends milliseconds on each
+_UNITS_WANTED = 256  # Enough to keep a large machine's cores busy until the end.
+_MOST_UNITS = 50_000  # A scheduler spends milliseconds on each unit.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Work:
-    """What all units of a job share. It travels to each worker once."""
+    """What all units of a job share. It is sent to each worker once."""
 
     model: TableModel
     reader: Reader
@@ -81,7 +81,7 @@ def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
 
 
 def score_unit(work: Work, unit: Unit) -> Tally:
-    """Write the unit's part, then its tally. Each appears whole or not at all, so a repeat does no harm."""
+    """Write the unit's part, then its tally. Each is written atomically, so running a unit twice does no harm."""
     model, reader, threads = work.model, work.reader, thread_count()
     device = model.device_for(work.n_rows, work.device)
     schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1

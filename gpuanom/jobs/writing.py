@@ -27,7 +27,7 @@ _GROUP_ROWS, _GROUP_BYTES = 1 << 17, 1 << 25
 
 
 def output_names(names: Sequence[str]) -> list[str]:
-    """The input's column names, with `input_` before any that gpuanom uses itself."""
+    """The input's column names, with the prefix `input_` on any that gpuanom uses for its own columns."""
     taken, renamed = _OUR_NAMES | {name.casefold() for name in names}, []
     for name in names:
         clashes = name.casefold() in _OUR_NAMES
@@ -74,7 +74,7 @@ def write_scores(tables: Iterable[pa.Table], schema: pa.Schema, target: Any) -> 
     options = {
         "use_dictionary": ["source_file", *carried],
         "column_encoding": dict.fromkeys(("source_row", "missing_count"), "DELTA_BINARY_PACKED"),
-        "compression": dict.fromkeys(carried, "snappy") or "none",  # scores do not compress
+        "compression": dict.fromkeys(carried, "snappy") or "none",  # Scores do not compress.
         "write_statistics": carried,
         "write_batch_size": 1 << 14,
     }
