@@ -6,7 +6,8 @@ import numpy as np
 
 from gpuanom.detector.parameters import BOOLEAN, Constraints, whole_number
 from gpuanom.forest.base import Forest
-from gpuanom.forest.sklearn_import import imported_state
+from gpuanom.forest.sklearn_export import exported_forest
+from gpuanom.forest.sklearn_import import SHARED_PARAMETERS, imported_state
 
 if TYPE_CHECKING:
     from sklearn import ensemble
@@ -113,3 +114,30 @@ class IsolationForest(Forest):
         array([ 1, -1])
         """
         return cls.from_state(imported_state(model), device)
+
+    def to_sklearn(self) -> "ensemble.IsolationForest":
+        """Convert this fitted forest to scikit-learn's, which converters such as skl2onnx take.
+
+        A forest with a tail guard is refused, and so is one with a column whose values float32 cannot tell apart.
+
+        Returns
+        -------
+        sklearn.ensemble.IsolationForest
+            A fitted forest with the same trees and threshold. On rows rounded to float32, as scikit-learn rounds
+            them, its scores are within 1e-6 of this forest's.
+
+        Examples
+        --------
+        >>> from gpuanom import IsolationForest
+        >>> forest = IsolationForest(random_state=0).fit([[0], [1], [2]] * 20 + [[30]])
+        >>> forest.to_sklearn().predict([[1], [30]])
+        array([ 1, -1])
+        """
+        self._require_fitted()
+        labels = list(map(repr, getattr(self, "feature_names_in_", range(self.n_features_in_))))
+        model = exported_forest(self._trees, self._scaling, self.max_samples_, labels)
+        model.set_params(**{name: getattr(self, name) for name in (*SHARED_PARAMETERS, "random_state")})
+        model.offset_ = self.offset_
+        if hasattr(self, "feature_names_in_"):
+            model.feature_names_in_ = self.feature_names_in_.copy()
+        return model

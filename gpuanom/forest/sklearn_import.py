@@ -48,15 +48,18 @@ def imported_state(model: "ensemble.IsolationForest") -> State:
     return State(arrays, values)
 
 
+def rounded_down(cuts: np.ndarray) -> np.ndarray:
+    """float64 cuts as float32. A float32 value is above a cut exactly when it is above that cut rounded down."""
+    nearest = cuts.astype(np.float32)
+    return np.where(nearest > cuts, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+
+
 def _tree(estimator: "ExtraTreeRegressor", features: np.ndarray, width: int) -> Trees:
     tree = estimator.tree_
     is_split = tree.children_left >= 0
     links = np.where(is_split, np.cumsum(is_split) - 1, ~tree.n_node_samples).astype(np.int32)
     children = np.column_stack([links[tree.children_left[is_split]], links[tree.children_right[is_split]]])
-    # A float32 is above a float64 cut exactly when it is above that cut rounded down.
-    exact = tree.threshold[is_split]
-    cuts = exact.astype(np.float32)
-    cuts = np.where(cuts > exact, np.nextafter(cuts, np.float32(-np.inf)), cuts)
+    cuts = rounded_down(tree.threshold[is_split])
     # With every column in play, scikit-learn's trees see X as it is and ignore their list of features.
     columns = tree.feature[is_split] if len(features) == width else features[tree.feature[is_split]]
     return Trees(links[:1], children, cuts, columns.astype(np.int32)[:, None], np.empty((len(cuts), 0), np.uint16))

@@ -4,7 +4,7 @@ import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from sklearn.utils import Tags
@@ -33,19 +33,26 @@ _EXPLAINING_NEIGHBORS = 20
 _FENCE_SAMPLE = 4096
 _TIE_MARGIN = 1e-5
 
+Method = TypeVar("Method", bound=Callable[..., Result])
 
-def _for_novelties(detector: "NeighborDetector") -> bool:
-    if not detector.novelty:
-        raise AttributeError(
-            "With novelty=False, a fitted row would be its own neighbour here. Use fit_predict or training_scores_ "
-            "for the fitted rows, or set novelty=True to score new ones."
-        )
-    return True
+
+def _for_novelties(method: Method) -> Method:
+    """Offer `method` only when `novelty` is set."""
+
+    def check(detector: "NeighborDetector") -> bool:
+        if not detector.novelty:
+            raise AttributeError(
+                f"{method.__name__} is not available when novelty=False, because a fitted row would be its own "
+                "neighbour. Use fit_predict or training_scores_ for the fitted rows, or novelty=True for new ones."
+            )
+        return True
+
+    return available_if(check)(method)
 
 
 def _for_outliers(detector: "NeighborDetector") -> bool:
     if detector.novelty:
-        raise AttributeError("fit_predict labels the fitted rows, which needs novelty=False.")
+        raise AttributeError("fit_predict is not available when novelty=True, because it labels the fitted rows.")
     return True
 
 
@@ -114,10 +121,10 @@ class NeighborDetector(Detector):
         with rows.on_own_device():
             return like_input(rows, choose_device("cuda").put(labels) if rows.on_gpu else labels, "predict", False)
 
-    anomaly_score = available_if(_for_novelties)(Detector.anomaly_score)
-    score_samples = available_if(_for_novelties)(Detector.score_samples)
-    decision_function = available_if(_for_novelties)(Detector.decision_function)
-    predict = available_if(_for_novelties)(Detector.predict)
+    anomaly_score = _for_novelties(Detector.anomaly_score)
+    score_samples = _for_novelties(Detector.score_samples)
+    decision_function = _for_novelties(Detector.decision_function)
+    predict = _for_novelties(Detector.predict)
 
     @property
     def _search_metric(self) -> str:
@@ -145,12 +152,8 @@ class NeighborDetector(Detector):
         asked, available = self._neighbors_asked(), self._index.row_count - 1
         if asked > available:
             warnings.warn(f"{name}={asked} is more than the {available} other rows; using all of them.", stacklevel=6)
-        self._check_neighbor_pairs(name)
+        check_neighbor_pairs(name, len(self._index), min(asked, len(self._index)))
         return min(asked, available)
-
-    def _check_neighbor_pairs(self, name: str) -> None:
-        count, advice = len(self._index), f"Lower `{name}`, or fit on a sample of the rows."
-        check_product(_MOST_NEIGHBOR_PAIRS, advice, distinct_rows=count, neighbours=min(self._neighbors_asked(), count))
 
     def _training_scores(self, X: Data | Rows, rows: Rows) -> np.ndarray:
         return self.training_scores_
@@ -251,6 +254,10 @@ class NeighborDetector(Detector):
         self._index = Index.restore(state, self.n_features_in_)
         self._point_scores = state.array("point_scores", "f8", (len(self._index),))
         self.training_scores_ = state.array("training_scores", "f8", (None,))
+
+
+def check_neighbor_pairs(name: str, row_count: int, k: int) -> None:
+    check_product(_MOST_NEIGHBOR_PAIRS, f"Lower `{name}`, or use a sample of the rows.", rows=row_count, neighbours=k)
 
 
 def require_two_rows(count: int) -> None:

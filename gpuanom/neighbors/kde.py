@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import ClassVar, Self
 
 import numpy as np
+from sklearn.utils import check_random_state
 
 from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array, Data, Result
@@ -13,12 +14,12 @@ from gpuanom.detector.parameters import BOOLEAN, NONE, Constraints, number, one_
 from gpuanom.device import Device, to_host
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, is_dask
-from gpuanom.neighbors.base import NEIGHBOR_COUNT, NeighborDetector, require_two_rows
+from gpuanom.neighbors.base import NEIGHBOR_COUNT, NeighborDetector, check_neighbor_pairs, require_two_rows
 from gpuanom.neighbors.density.bandwidth import choose_bandwidth
 from gpuanom.neighbors.density.density import Density, own_log_density
 from gpuanom.neighbors.density.kernel_shapes import KERNELS, is_compact
 from gpuanom.neighbors.search.index import Index, Queries
-from gpuanom.neighbors.search.space import sum_columns
+from gpuanom.neighbors.search.space import sum_columns, times_power_of_two
 
 # Sums in float32 keep their accuracy for weights down to this share of the largest.
 _FLOAT32_WEIGHT_RANGE = 1e-15
@@ -180,6 +181,41 @@ class KernelDensity(NeighborDetector):
         total = self.score_samples(X).sum()
         return float(total.compute() if is_dask(total) else total)
 
+    def sample(self, n_samples: int = 1, random_state: int | np.random.RandomState | None = None) -> np.ndarray:
+        """Draw random rows from the fitted density. As in scikit-learn, the kernel must be "gaussian" or "tophat".
+
+        Parameters
+        ----------
+        n_samples : int, default=1
+            The number of rows to draw.
+        random_state : int or RandomState, optional
+            The seed.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_features)
+            The rows.
+
+        Examples
+        --------
+        >>> from gpuanom import KernelDensity
+        >>> KernelDensity().fit([[0, 0], [1, 3], [2, 1]]).sample(5, random_state=0).shape
+        (5, 2)
+        """
+        self._require_fitted()
+        if self._fitted_kernel not in ("gaussian", "tophat"):
+            raise NotImplementedError(f"sample needs the `kernel` 'gaussian' or 'tophat', not {self._fitted_kernel!r}.")
+        if not whole_number(0).contains(n_samples):
+            raise InputError(f"`n_samples` must be {whole_number(0).description}, not {n_samples!r}.")
+        random, index = check_random_state(random_state), self._index
+        weights = index.repeats if self._weights is None else self._weights
+        centers = index.points[random.choice(len(index), n_samples, p=weights / weights.sum())].astype(np.float64)
+        offsets = random.standard_normal(centers.shape)
+        if self._fitted_kernel == "tophat":  # uniform in the unit ball
+            radii = random.uniform(size=(n_samples, 1)) ** (1 / self.n_features_in_)
+            offsets *= radii / np.linalg.norm(offsets, axis=1, keepdims=True)
+        return times_power_of_two(centers, -index.space.exponent, np) + self.bandwidth_ * offsets
+
     def _neighbors_asked(self) -> int:
         return int(self.n_neighbors or 1)
 
@@ -206,7 +242,7 @@ class KernelDensity(NeighborDetector):
 
     def _fit_points(self, rows: Rows, positions: Array, device: Device, counted: bool = True) -> Array:
         """If weights are `counted`, a row is one unit of its point's weight. Otherwise it is an equal part of it."""
-        self._check_neighbor_pairs("n_neighbors")
+        check_neighbor_pairs("n_neighbors", len(self._index), min(self._neighbors_asked(), len(self._index)))
         xp, index = device.xp, self._index
         density = Density(index, self._weights, self.kernel, self.rtol, self.n_neighbors, self._search_algorithm)
         weights = density.point_weights(device)

@@ -5,11 +5,14 @@ from typing import ClassVar
 import numpy as np
 
 from gpuanom.core.model_file import State
-from gpuanom.core.typing import Array
+from gpuanom.core.threads import thread_limit
+from gpuanom.core.typing import Array, Data
 from gpuanom.detector.parameters import NONE, Constraints, number, whole_number
-from gpuanom.device import Device
-from gpuanom.inputs import Rows
-from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, stretched
+from gpuanom.device import Device, choose_device
+from gpuanom.errors import InputError
+from gpuanom.inputs import Rows, as_rows
+from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, check_neighbor_pairs, stretched
+from gpuanom.neighbors.nearest_rows import RowFinder
 from gpuanom.neighbors.repeats import has_few_common_rows, needed_neighbors, neighborhood_radii
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.nearest import Neighbors, nearest
@@ -84,6 +87,7 @@ class LocalOutlierFactor(NeighborDetector):
     }
 
     p: float
+    _row_points: np.ndarray | None  # each fitted row's position in the index
     n_neighbors: int
 
     def __init__(
@@ -110,6 +114,58 @@ class LocalOutlierFactor(NeighborDetector):
     def n_samples_fit_(self) -> int:
         return self._index.row_count
 
+    def kneighbors(
+        self, X: Data | None = None, n_neighbors: int | None = None, return_distance: bool = True
+    ) -> tuple[Array, Array] | Array:
+        """Find the nearest fitted rows of each row, as scikit-learn does. A repeated row counts each time.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_queries, n_features), optional
+            The rows to search for. The default is the fitted rows, each left out of its own neighbours.
+        n_neighbors : int, optional
+            The number of neighbours. The default is `n_neighbors_`.
+        return_distance : bool, default=True
+            Whether to return the distances too.
+
+        Returns
+        -------
+        distances : array of shape (n_queries, n_neighbors)
+            In ascending order. Only with `return_distance`.
+        rows : array of shape (n_queries, n_neighbors)
+            The neighbours' row numbers in the fitted table. Both arrays are NumPy's, or CuPy's if `X` is on a GPU.
+
+        Examples
+        --------
+        >>> from gpuanom import LocalOutlierFactor
+        >>> LocalOutlierFactor(n_neighbors=2).fit([[0], [1], [9]]).kneighbors([[7]])
+        (array([[2., 6.]]), array([[2, 1]]))
+        """
+        self._require_fitted()
+        if self._row_points is None:
+            raise InputError("This model was saved before gpuanom had kneighbors, and lacks row numbers. Fit it again.")
+        k = self.n_neighbors_ if n_neighbors is None else n_neighbors
+        allowed = whole_number(1, self.n_samples_fit_ - (X is None))
+        if not allowed.contains(k):
+            raise InputError(f"`n_neighbors` must be {allowed.description}, given the fitted rows, not {k!r}.")
+        rows = as_rows(self._index.points if X is None else X)
+        check_neighbor_pairs("n_neighbors", self.n_samples_fit_ if X is None else len(rows), int(k))
+        with thread_limit(self.n_jobs), rows.on_own_device():
+            device = self.device_for(rows)
+            finder = RowFinder(self._index, self._row_points, self._search_algorithm, device)
+            if X is None:
+                found = finder.of_fitted_rows(int(k))
+            else:
+                self.check_columns(rows.shape[1], rows.names)
+                found, step = (np.empty((len(rows), k)), np.empty((len(rows), k), int)), self.batch_rows(rows, device)
+                for start in range(0, len(rows), step):
+                    stop = min(start + step, len(rows))
+                    found[0][start:stop], found[1][start:stop] = finder.of_new_rows(
+                        rows.read(start, stop, device), int(k)
+                    )
+            distances, numbers = map(choose_device("cuda").put, found) if rows.on_gpu else found
+        return (distances, numbers) if return_distance else numbers
+
     @property
     def _search_metric(self) -> str:
         return "manhattan" if (self.metric, self.p) == ("minkowski", 1) else super()._search_metric
@@ -120,6 +176,7 @@ class LocalOutlierFactor(NeighborDetector):
     def _fit_points(self, rows: Rows, positions: Array, device: Device) -> Array:
         xp, index = device.xp, self._index
         self.n_neighbors_ = self._fitting_neighbors("n_neighbors")
+        self._row_points = device.get(positions)
         self._few_common_rows = len(index) > 1 and has_few_common_rows(index, self.n_neighbors_)
         payload = index, min(self.n_neighbors_, len(index) - 1), self._search_algorithm
         found = Neighbors(*rows.spread(_own_neighbors, payload, len(index), device))
@@ -167,6 +224,8 @@ class LocalOutlierFactor(NeighborDetector):
     def _state(self) -> State:
         state = super()._state()
         state.arrays |= {"k_distances": self._k_distances, "densities": self._densities}
+        if self._row_points is not None:
+            state.arrays["row_points"] = self._row_points
         state.values |= {"n_neighbors": self.n_neighbors_, "few_common_rows": self._few_common_rows}
         return state
 
@@ -177,6 +236,11 @@ class LocalOutlierFactor(NeighborDetector):
         self.n_neighbors_ = state.values["n_neighbors"]
         state.require(isinstance(self.n_neighbors_, int) and 0 <= self.n_neighbors_ < self._index.row_count, "k")
         self._few_common_rows = bool(state.values.get("few_common_rows"))
+        self._row_points = None
+        if "row_points" in state.arrays:
+            self._row_points = state.array("row_points", "i4", (self._index.row_count,))
+            state.require(0 <= self._row_points.min() <= self._row_points.max() < len(self._index), "row_points")
+            state.require(np.array_equal(np.bincount(self._row_points), self._index.repeats), "row_points")
 
 
 def _own_neighbors(payload: tuple[Index, int, str], start: int, stop: int, device: Device) -> tuple[Array, ...]:

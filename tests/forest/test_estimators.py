@@ -1,5 +1,7 @@
 """The forests as scikit-learn estimators."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -147,3 +149,42 @@ def test_from_sklearn_refuses_what_it_cannot_reproduce(rng):
         IsolationForest.from_sklearn(ensemble.RandomTreesEmbedding().fit(X))
     with pytest.raises(ValueError, match="NaN"):
         IsolationForest.from_sklearn(ensemble.IsolationForest().fit(X)).predict([[0, np.nan]])
+
+
+@pytest.mark.parametrize(
+    ("count", "parameters"),
+    [
+        (900, {}),
+        (900, {"max_features": 0.5, "contamination": 0.1}),
+        (900, {"max_samples": 1.0, "max_depth": 40}),
+        (1, {}),
+    ],
+    ids=str,
+)
+def test_to_sklearn(count, parameters, rng):
+    X = rng.standard_normal((900, 6)) * [1, 1e-5, 1e18, 1, 0, 0] + [0, 0, 0, 1e4, 0, 7]
+    X[:, 4], X[::9, 0] = rng.integers(0, 3, 900), np.nan
+    frame = pd.DataFrame(X, columns=list("abcdef"), dtype="f4")
+    ours = IsolationForest(n_estimators=20, random_state=0, **parameters).fit(frame[:count])
+    theirs = pickle.loads(pickle.dumps(ours.to_sklearn()))
+    np.testing.assert_allclose(theirs.decision_function(frame), ours.decision_function(frame), atol=1e-6)
+    back = IsolationForest.from_sklearn(theirs)
+    np.testing.assert_allclose(back.score_samples(frame.dropna()), ours.score_samples(frame.dropna()), atol=1e-6)
+
+
+def test_to_sklearn_refuses_what_it_cannot_carry(rng):
+    frame = pd.DataFrame(rng.random((50, 2)), columns=["load", "time"])
+    with pytest.raises(ValueError, match="tail_guard"):
+        IsolationForest(tail_guard=True).fit(frame).to_sklearn()
+    for time in (frame.time + 1.7e9, frame.time * 1e60, frame.time * 1e-60):
+        with pytest.raises(ValueError, match="column 'time'"):
+            IsolationForest().fit(frame.assign(time=time)).to_sklearn()
+
+
+def test_to_sklearn_runs_in_onnxruntime(rng):
+    skl2onnx, onnxruntime = pytest.importorskip("skl2onnx"), pytest.importorskip("onnxruntime")
+    X = rng.standard_normal((500, 3)).astype("f4")
+    forest = IsolationForest(n_estimators=3, max_samples=64, contamination=0.1, random_state=0).fit(X)
+    graph = skl2onnx.to_onnx(forest.to_sklearn(), X[:1], target_opset={"": 18, "ai.onnx.ml": 3})
+    scores = onnxruntime.InferenceSession(graph.SerializeToString()).run(["scores"], {"X": X})[0]
+    np.testing.assert_allclose(scores.ravel(), forest.decision_function(X), atol=1e-5)

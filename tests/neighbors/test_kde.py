@@ -143,3 +143,14 @@ def test_any_bandwidth(device, seed, rows, log_bandwidth, kernel):
     X, bandwidth = np.random.default_rng(seed).standard_cauchy((rows, 3)), 10**log_bandwidth
     detector = KernelDensity(bandwidth=bandwidth, kernel=kernel, device=device).fit(X)
     within_bound(-detector.training_scores_, oracle.log_density(X, bandwidth, kernel))
+
+
+@pytest.mark.parametrize(("kernel", "variance"), [("gaussian", 4), ("tophat", 1)])
+def test_samples_follow_the_density(kernel, variance):
+    density = KernelDensity(bandwidth=2, kernel=kernel).fit([[0, 0], [100, 0], [100, 0]], sample_weight=[1, 1, 2])
+    rows = density.sample(20_000, random_state=0)
+    far = rows[:, 0] > 50
+    assert far.mean() == pytest.approx(0.75, abs=0.01)
+    close(np.cov((rows - np.outer(far, [100, 0])).T), variance * np.eye(2), 0, 0.05 * variance)
+    with pytest.raises(NotImplementedError, match="'linear'"):
+        density.set_params(kernel="linear").fit(rows[:9]).sample()

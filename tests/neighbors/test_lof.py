@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from sklearn import neighbors
@@ -71,3 +73,25 @@ def test_a_query_too_far_to_square(device, rng, dtype, far):
     new = np.vstack([X[:2], [0, far, 0]]).astype(dtype)
     scores = NeighborDistance(novelty=True, device=device).fit(X).anomaly_score(new)
     close(scores, [*oracle.nearest(X, 20, new[:2]).mean(axis=1), far], 1e-6)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
+def test_kneighbors_equals_scikit_learns(device, rng, metric):
+    X, new = np.split(oracle.clustered(rng, 200, 3), [150])
+    ours = pickle.loads(pickle.dumps(LocalOutlierFactor(8, metric=metric, device=device).fit(X)))
+    theirs = neighbors.LocalOutlierFactor(8, metric=metric).fit(X)
+    for arguments in [(), (new,), (X[:3], 1)]:
+        (distances, rows), expected = ours.kneighbors(*arguments), theirs.kneighbors(*arguments)
+        close(distances, expected[0], 1e-7, 1e-12)
+        np.testing.assert_array_equal(rows, expected[1])
+    assert ours.kneighbors(new[:0], return_distance=False).shape == (0, 8)
+    with pytest.raises(ValueError, match="1 to 149"):
+        ours.kneighbors(n_neighbors=150)
+
+
+def test_kneighbors_lists_each_repeat_once(rng):
+    X = repeated(rng)
+    distances, rows = LocalOutlierFactor(8).fit(X).kneighbors()
+    close(distances, oracle.nearest(X, 8))
+    close(distances, np.take_along_axis(oracle.distances(X), rows, axis=1))
+    assert (np.diff(np.sort(rows)) > 0).all()
