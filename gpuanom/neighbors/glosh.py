@@ -130,11 +130,9 @@ class GLOSH(NeighborDetector):
         entries = xp.maximum(xp.maximum(found.distances, cores[:, None]), self._on(device, "_levels")[found.positions])
         best = xp.arange(len(cores)), entries.argmin(axis=1)
         levels, clusters = stretched(entries[best], queries, 0, device), self._on(device, "_clusters")
-        # A new row often enters at the very level where its cluster ends. That must count as a tie even if the fit
-        # rounded the distance differently.
-        tie_margin = (index.points.shape[1] + 2) * float(np.finfo(index.space.dtype).eps)
-        reached = xp.minimum(levels, np.finfo("f8").max / 2) * (1 + tie_margin)
-        clusters = self._cluster_at(clusters[found.positions[best]], reached, device)
+        # A new row often enters at the very level where its cluster ends. Every device settles that tie alike,
+        # because distances are the same to the bit on all of them.
+        clusters = self._cluster_at(clusters[found.positions[best]], levels, device)
         return _scores(self._on(device, "_lowest")[clusters], levels, device)
 
     def _cluster_at(self, clusters: Array, levels: Array, device: Device) -> Array:

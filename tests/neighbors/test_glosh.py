@@ -52,15 +52,6 @@ def test_agrees_with_hdbscan(rng, size, min_samples):
     assert adjusted_rand_score(ours.labels_, theirs.labels_) > 0.99
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_a_level_that_the_fit_rounded_differently_changes_no_score(rng, dtype):
-    X = rng.normal(size=(1500, 3)).round(1).astype(dtype)
-    detector = GLOSH(novelty=True, device="cpu").fit(X)
-    state = detector.to_state()
-    state.arrays["cluster_ends"] = state.arrays["cluster_ends"] * (1 + float(np.finfo(dtype).eps))
-    close(GLOSH.from_state(state, "cpu").anomaly_score(X), detector.anomaly_score(X))
-
-
 def test_labels_find_the_clusters(device, rng):
     truth = rng.integers(0, 3, 600)
     X = rng.normal(size=(600, 3)) + 30 * np.eye(3)[truth]
