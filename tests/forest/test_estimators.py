@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
 
 from gpuanom import ExtendedIsolationForest, IsolationForest
+from tests.conftest import needs_gpu
 
 both = pytest.mark.parametrize("cls", [IsolationForest, ExtendedIsolationForest])
 
@@ -85,7 +86,8 @@ def test_an_auto_fit_opens_no_gpu(monkeypatch, rng):
     assert IsolationForest().fit(rng.random((200_000, 4))).device_ == "cpu"
 
 
-def test_trees_that_fall_back_to_the_cpu_say_so(emulated, monkeypatch, rng):
+@needs_gpu
+def test_trees_that_fall_back_to_the_cpu_say_so(monkeypatch, rng):
     monkeypatch.setattr("gpuanom.forest.base._gpu_grower", lambda: None)
     assert IsolationForest(device="cuda").fit(rng.random((50, 2))).device_ == "cpu"
 
