@@ -17,6 +17,7 @@ import numpy as np
 from gpuanom.core.storage import TEMPORARY_SUFFIX, Location
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import ModelFileError, OutputError
+from gpuanom.jobs.lock import Lock
 from gpuanom.jobs.manifest import MANIFEST, fingerprint, read_manifest
 from gpuanom.jobs.tally import FILE, Tally
 from gpuanom.jobs.unit import Unit
@@ -35,7 +36,7 @@ def refuse_overlap(folder: Location, listing: Listing) -> None:
     for source in listing.inputs:
         if source.fs.protocol == folder.fs.protocol and source.resolved().startswith(f"{folder.resolved()}/{SCORES}/"):
             raise OutputError(f"The input {source} is among the scores of {folder}. Choose another output folder.")
-    if folder.fs.isfile(folder.path):
+    if folder.is_file():
         raise OutputError(f"The output {folder} is a file; it must be a folder.")
 
 
@@ -53,7 +54,8 @@ class Output:
     `identity` holds everything that decides the output. Only a job with the same identity may resume.
     """
 
-    def __init__(self, folder: Location, identity: dict[str, Any], overwrite: bool) -> None:
+    def __init__(self, folder: Location, identity: dict[str, Any], overwrite: bool, lock: Lock) -> None:
+        self.lock = lock
         self.folder, self.identity = folder, json.loads(json.dumps(identity, default=str))
         self._work, self._job_file = folder / WORK, folder / WORK / "job.json"
         # This folder is named after the job, so that a late task of a replaced job cannot write into it.
@@ -92,6 +94,7 @@ class Output:
         return model
 
     def begin(self, model: bytes, units: Sequence[Unit], results: Sequence[str]) -> None:
+        self.lock.require_held()
         self._discard(self._earlier["files"] if self._earlier else [MODEL])
         self._model.write(model)  # It is replaced and never removed, since it may be the file that `model` names.
         self.model_sha256 = _sha256(model)
@@ -123,6 +126,7 @@ class Output:
 
     def publish(self, files: Sequence[str]) -> None:
         """Check that all the scores are here, move them into place, and write _SUCCESS once all is on the disk."""
+        self.lock.require_held()
         final = self.folder / SCORES
         scores = final if final.exists() else self.scores
         present = _sizes_below(scores)
@@ -143,7 +147,8 @@ class Output:
             os.rename(scores.path, final.path)
         sync(self.folder)
         self._work.remove()
-        self.folder.fs.pipe_file((self.folder / SUCCESS).path, b"")
+        with self.folder.explaining_errors("write"):  # Directly, since a temporary file could be left behind.
+            self.folder.fs.pipe_file((self.folder / SUCCESS).path, b"")
         sync(self.folder)
 
     def _refuse_foreign_files(self) -> None:
@@ -172,9 +177,9 @@ class Output:
             os.rename(scores.path, (self._work / "replaced").path)
         for location in (scores, *(self.folder / name for name in _RESULTS if name != MODEL)):
             location.remove()
-        for path in self.folder.fs.ls(self._work.path, detail=False):
-            if path != self._job_file.path:
-                Location(self.folder.fs, path).remove()
+        for entry in self._work.children():
+            if entry["name"] != self._job_file.path:
+                Location(self.folder.fs, entry["name"]).remove()
 
 
 def _renumbered(tally: Tally, unit: Unit) -> Tally:
@@ -191,5 +196,4 @@ def _sha256(data: bytes) -> str:
 
 
 def _sizes_below(folder: Location) -> dict[str, int]:
-    found = folder.fs.find(folder.path, detail=True)
-    return {path[len(folder.path) + 1 :]: info["size"] for path, info in found.items() if not path.endswith("/")}
+    return {name: info["size"] for name, info in folder.files_below().items()}

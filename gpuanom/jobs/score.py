@@ -172,8 +172,8 @@ def score(
         identity = {"gpuanom": __version__, "inputs": input_fingerprint(dataset), "where": where, "keep": kept}
         identity |= {"top": int(top), "report": bool(report)}
         identity |= {"model": hashlib.sha256(saved).hexdigest()} if saved else asdict(fitting)
-        with locked(folder):
-            out = Output(folder, identity, overwrite)
+        with locked(folder) as lock:
+            out = Output(folder, identity, overwrite, lock)
             if not out.only_needs_publishing:
                 with open_executor(client, cluster, device) as executor:
                     _Job(dataset, out, executor, shown, seconds, device, identity).run(saved, fitting)
@@ -218,6 +218,7 @@ class _Job:
         manifest = describe_job(dataset, model, roles, tally)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}
+        out.lock.require_held()
         with timed(self.seconds, "report"):
             write_results(out.folder, top, model, tally, manifest, report)
         manifest |= {"seconds": rounded(self.seconds), "files": out.files}
@@ -237,6 +238,7 @@ class _Job:
         self.shown.stage("Scoring", work.n_rows, work.n_rows - sum(unshown))
 
         def on_rows(index: int, rows: int) -> None:
+            self.out.lock.stop_if_lost()
             unshown[index] -= rows
             self.shown.advance(rows)
 

@@ -115,7 +115,7 @@ def score_unit(work: Work, unit: Unit) -> Tally:
     part = work.scores / unit.part
     with part.replacing(durable=False) as target, closing(tables()) as scored:
         write_scores(scored, schema, target)
-    tally.part_bytes = part.fs.size(part.path)
+    tally.part_bytes = part.size()
     in_background(partial(_record_as_finished, part, work.tallies / unit.tally_name, tally.encode()))
     return tally
 

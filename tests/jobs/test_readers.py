@@ -32,6 +32,11 @@ LAKES = [
     ("k=a k=__HIVE_DEFAULT_PARTITION__", {"k": ["a", None]}, "k-a k-__HIVE_DEFAULT_PARTITION__"),
     ("k=a k=NULL", {"k": ["a", "NULL"]}, "k-a k-NULL"),
     ("k=007 k=7", {"k": ["007", "7"]}, "k-007 k-7"),
+    (
+        "zip=01234/v=1.10 zip=98765/v=1.2",
+        {"zip": ["01234", "98765"], "v": ["1.10", "1.2"]},
+        "zip-01234/v-1.10 zip-98765/v-1.2",
+    ),
     ("driver=ann driver=bo", {"driver": ["ann", "bo"]}, "driver=ann driver=bo"),
 ]
 
@@ -62,3 +67,11 @@ def test_readers_find_what_was_written(folders, keys, output_folders, model, tmp
         for key, values in keys.items():
             texts = [None if pd.isna(v) else str(v).removesuffix(" 00:00:00") for v in found[key]]
             assert texts == [values[int(name[-9])] for name in found.source_file], (reader, key)
+
+
+def test_a_key_above_the_input_can_be_kept(model, tmp_path):
+    lake = write(tmp_path / "in", [trips()], ["zip=01234/month=07/a.parquet"])
+    result = gpuanom.score(lake / "zip=01234", tmp_path / "out", model=model, keep="zip", where="month = 7")
+    for reader, read in READERS.items():
+        found = read(result.scores)
+        assert set(found["zip"]) == {"01234"} and set(map(int, found["month"])) == {7}, reader

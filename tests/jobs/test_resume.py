@@ -1,5 +1,6 @@
 """Nothing lost, nothing half-done."""
 
+import itertools
 import json
 import os
 import resource
@@ -13,7 +14,7 @@ import gpuanom
 from gpuanom.core.storage import Location
 from gpuanom.errors import InputError, OutputError
 from gpuanom.jobs import score, unit
-from gpuanom.jobs.lock import locked
+from gpuanom.jobs.lock import Lock, locked
 from tests.jobs.dying import OPTIONS
 from tests.jobs.lakes import FAST, files_in, job, run, scores_in, thirds, trips, write
 
@@ -221,3 +222,18 @@ def test_a_part_that_cannot_be_synced_fails_the_job(lake, tmp_path, monkeypatch)
     with pytest.raises(OutputError, match="the disk is gone"):
         job(lake, tmp_path / "out")
     assert not list((tmp_path / "out").rglob("*.tally")) and not (tmp_path / "out" / "_SUCCESS").exists()
+
+
+@pytest.mark.parametrize("checks_passed", range(3))
+def test_a_job_that_loses_its_lock_never_publishes(checks_passed, lake, tmp_path, monkeypatch):
+    checks = itertools.count()
+
+    def require_held(self):
+        if next(checks) == checks_passed:
+            raise OutputError("lost")
+
+    monkeypatch.setattr(Lock, "require_held", require_held)
+    with pytest.raises(OutputError, match="lost"):
+        job(lake, tmp_path / "out")
+    written = {"model.safetensors", "top.parquet", "_SUCCESS"} & set(files_in(tmp_path / "out"))
+    assert len(written) == checks_passed and "_SUCCESS" not in written
