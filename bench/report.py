@@ -138,7 +138,7 @@ def plot(results: Record, path: Path) -> None:
     for index, (label, own) in enumerate(points.items()):
         style = {"marker": "xs^v+D"[index % 6], "s": 22} if index else {"color": "black", "zorder": 3}
         rates.scatter(*zip(*own, strict=True), label=label, **style)
-    rates.set(xscale="log", xlabel="rows a second", ylim=(len(cases) - 0.5, -0.5))
+    rates.set(xscale="log", xlabel="rows per second", ylim=(len(cases) - 0.5, -0.5))
     rates.set_yticks(range(len(cases)), [case["id"] for case in cases], fontsize=8)
     rates.grid(alpha=0.3)
     margins.axvline(1, color="black", linewidth=1)

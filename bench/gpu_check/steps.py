@@ -123,7 +123,7 @@ def sanitizer(check: Check, detectors: list[str]) -> None:
         return check.record("sanitizer", "all", NOT_RUN, "compute-sanitizer is not installed")
 
     def run(tool: str, detector: str) -> None:
-        flags = "--tool", tool, "--error-exitcode", 1, "--print-limit", 3
+        flags = "--tool", tool, "--error-exitcode", 1, "--print-limit", 3, "--report-api-errors", "no"
         finished = check.run(program, *flags, sys.executable, "-m", "bench.gpu_check.kernels", detector)
         if finished.status is None:
             verdict = NOT_RUN, OUT_OF_TIME

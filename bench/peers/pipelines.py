@@ -21,7 +21,7 @@ Share = tuple[Path, int | None, int]  # a file, one of its row groups or all, an
 
 
 def _shares(lake: Lake) -> list[Share]:
-    """A file a thread, or a row group a thread where there is only one file."""
+    """One file per thread, or one row group per thread if there is only one file."""
     if len(lake.files) > 1:
         return [(file, None, 0) for file in lake.files]
     footer = pq.read_metadata(lake.files[0])

@@ -126,14 +126,14 @@ def pipelined(function: Callable[[T], R], items: Iterable[T], threads: int) -> I
 
     depth = min(threads, _MOST_IN_FLIGHT)
     with ThreadPoolExecutor(depth) as pool:
-        flying: deque[Future[R]] = deque()
+        pending: deque[Future[R]] = deque()
         try:
             for item in items:
-                flying.append(pool.submit(in_callers_context(limited), item))
-                if len(flying) > depth:
-                    yield flying.popleft().result()
-            while flying:
-                yield flying.popleft().result()
+                pending.append(pool.submit(in_callers_context(limited), item))
+                if len(pending) > depth:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
 

@@ -1,4 +1,4 @@
-"""Running a function over rows a batch at a time, on either device."""
+"""Running a function over rows one batch at a time, on either device."""
 
 import logging
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def map_batches(
 ) -> Array:
     """`function` over `rows`, as float64 in the kind of memory that holds the rows.
 
-    The result has one value a row, or `width` of them. Host rows on their way to a GPU go on several
+    The result has one value per row, or `width` of them. Host rows on their way to a GPU go on several
     threads, each with its own stream and pinned buffer, so that copies and kernels overlap.
     """
     count = len(rows)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from types import ModuleType
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ class Device:
     """The host: arrays are NumPy's, and loops are Numba's."""
 
     name = "cpu"
-    xp: Any = np
+    xp: ModuleType = np  # NumPy, or CuPy on a GPU
 
     def put(self, array: Array) -> Array:
         """`array` in this device's memory; no copy if it is there already."""
@@ -49,7 +50,7 @@ class Device:
 def pooled(shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C") -> np.ndarray:
     """`np.empty` for an array that lives for one batch.
 
-    Arrow's pool reuses large blocks. malloc maps fresh pages, always so on a Dask worker, and faulting them in is slow.
+    Arrow's pool reuses large blocks, whereas malloc maps fresh pages (always, on a Dask worker), which is slow.
     """
     return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize), order=order)
 

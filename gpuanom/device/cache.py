@@ -1,7 +1,7 @@
-"""State that is derived for one device."""
+"""A cache of values that are derived once for each device, such as a model's copy on a GPU."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from gpuanom.device.base import Device
@@ -13,10 +13,10 @@ class DeviceCache:
     """Builds each value once, whichever threads ask for it. It pickles and copies as an empty cache."""
 
     def __init__(self) -> None:
-        self.values: dict[tuple[Device, Any], Any] = {}
+        self.values: dict[tuple[Device, Hashable], Any] = {}
         self._lock = threading.RLock()
 
-    def __call__(self, device: Device, key: Any, build: Callable[[], T]) -> T:
+    def __call__(self, device: Device, key: Hashable, build: Callable[[], T]) -> T:
         if (device, key) not in self.values:
             with self._lock:
                 if (device, key) not in self.values:

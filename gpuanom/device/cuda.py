@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Literal
 
 import cupy
 import cupyx
@@ -37,7 +37,7 @@ class CudaGpu(Gpu):
         self.multiprocessors = self._device.attributes["MultiProcessorCount"]
         self.compute_capability = int(self._device.compute_capability)
         # CuPy pools memory by stream, so streams are reused rather than tied to threads that come and go.
-        self._idle_streams: deque[Any] = deque()
+        self._idle_streams: deque[cupy.cuda.Stream] = deque()
         # A missing compiler library or an old driver should show now, not in the middle of a job.
         cupy.arange(2).get()
 
@@ -46,7 +46,7 @@ class CudaGpu(Gpu):
             # cupy.asarray would copy pinned memory into other pinned memory first.
             copy = cupy.empty(array.shape, array.dtype, "C" if array.flags.c_contiguous else "F")
             copy.set(array)
-            self.synchronize()  # or another thread could be given the pinned source while it is still being read
+            self.synchronize()  # otherwise another thread could get the pinned source while it is still being read
             return copy
         return cupy.asarray(array)
 
@@ -80,7 +80,7 @@ class CudaGpu(Gpu):
         cupy.get_default_memory_pool().free_all_blocks()
         cupy.get_default_pinned_memory_pool().free_all_blocks()
 
-    def address(self, array: Any) -> int:
+    def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
     def _compile(self, source: str, name: str) -> Launch:

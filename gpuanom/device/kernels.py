@@ -1,4 +1,4 @@
-"""The one kernel loader and launcher."""
+"""Loading, compiling and launching the kernels in kernels/."""
 
 import re
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuanom.core.typing import Array
 from gpuanom.device.base import Device
 from gpuanom.device.cache import DeviceCache
 
@@ -30,7 +31,7 @@ C_TYPES = {
 }
 _C_NAMES = {np.dtype(code): name for name, code in C_TYPES.items()}
 
-# Called with blocks, threads a block, arguments and bytes of dynamic shared memory.
+# Called with blocks, threads per block, arguments and bytes of dynamic shared memory.
 Launch = Callable[[int, int, tuple[Any, ...], int], None]
 
 
@@ -49,7 +50,7 @@ def _inlined(file: str) -> str:
     return f"#ifndef {guard}\n#define {guard}\n{text}\n#endif\n"
 
 
-def _macro(value: Any) -> str:
+def _macro(value: int | np.dtype) -> str:
     return _C_NAMES[value] if isinstance(value, np.dtype) else str(int(value))
 
 
@@ -64,7 +65,7 @@ def _parameters(source: str, name: str, macros: dict[str, str]) -> list[Paramete
 
 
 class Kernel:
-    """A compiled kernel that holds each argument to its C signature, which CuPy does not."""
+    """A compiled kernel that checks each argument against its C signature, which CuPy does not do."""
 
     def __init__(self, name: str, parameters: list[Parameter], launch: Launch, array_type: type) -> None:
         self._name, self._parameters, self._launch, self._array_type = name, parameters, launch, array_type
@@ -104,7 +105,7 @@ class Gpu(Device):
         """Whether FP64 runs at half the FP32 rate (P100, V100, A100, H100, B200), not at 1/32 of it or less."""
         return self.compute_capability in (60, 70, 80, 90, 100)
 
-    def kernel(self, file: str, name: str, **defines: Any) -> Kernel:
+    def kernel(self, file: str, name: str, **defines: int | np.dtype) -> Kernel:
         """Kernel `name` of kernels/`file`, compiled on first use. A define is an integer or a NumPy dtype."""
 
         def build() -> Kernel:
@@ -115,7 +116,7 @@ class Gpu(Device):
 
         return self._kernels(self, (file, name, *defines.items()), build)
 
-    def address(self, array: Any) -> int:
+    def address(self, array: Array) -> int:
         """Where `array` starts in device memory."""
         raise NotImplementedError
 

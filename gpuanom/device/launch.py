@@ -1,5 +1,6 @@
 """Running an innermost loop, which exists as a Numba function and as a CUDA kernel of the same name."""
 
+from collections.abc import Callable
 from typing import Any
 
 from gpuanom.core.threads import parallel_ranges, thread_count
@@ -10,7 +11,7 @@ _THREADS = 128
 
 def launch(
     device: Device,
-    loop: Any,
+    loop: Callable[..., None],
     count: int,
     *arguments: Any,
     file: str | None = None,
@@ -21,8 +22,8 @@ def launch(
 ) -> None:
     """`loop(start, stop, *arguments, *constants)` on the thread pool, or the kernel on `(count, *arguments)`.
 
-    The kernel gets `constants` and `macros` at compile time. `block` is its threads and its items a block.
-    `grain` is the fewest items that are worth a CPU thread.
+    The kernel gets `constants` and `macros` at compile time. `block` is the number of threads and the number of
+    items per block. `grain` is the fewest items that are worth a CPU thread.
     """
     if isinstance(device, Gpu):
         defines = (macros or {}) | {name.upper(): value for name, value in constants.items()}

@@ -1,9 +1,8 @@
-"""Growing many trees: their memory, and where they grow."""
+"""Growing many trees: allocating their memory, and running the growth on the CPU or a GPU."""
 
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numba import njit
@@ -11,6 +10,7 @@ from numba.extending import register_jitable
 from scipy.special import ndtri
 
 from gpuanom.core.threads import parallel_ranges, thread_count
+from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device, to_host
 from gpuanom.forest.grow_tree import Rules, Workspace, grow_tree
 from gpuanom.forest.trees import Trees, concatenate
@@ -18,7 +18,7 @@ from gpuanom.forest.trees import Trees, concatenate
 _NORMALS = ndtri((np.arange(4096) + 0.5) / 4096).astype(np.float32).astype(np.float64)
 _SCRATCH_BYTES = 1 << 30
 # Less work than this, in rows times terms, is not worth handing to another thread.
-_WORK_A_THREAD = 6000
+_LEAST_WORK_PER_THREAD = 6000
 
 logger = logging.getLogger("gpuanom")
 
@@ -38,9 +38,12 @@ def grow(
     units: np.ndarray,
     device: Device,
 ) -> Trees:
-    """A tree for each key, on its `members` of `sample` and its pool of columns. No terms means axis-parallel."""
-    on_gpu = None if device.xp is np else _gpu_grower()
-    device = device if on_gpu else CPU
+    """Grow one tree per key, on its `members` of `sample` and its pool of columns.
+
+    `terms` is the number of columns that a cut weighs, or 0 for axis-parallel cuts.
+    """
+    grow_on_gpu = None if device.xp is np else _gpu_grower()
+    device = device if grow_on_gpu else CPU
     size, n_columns = members.shape[1], sample.shape[1]
     rules = Rules(device.put(sample), device.put(_NORMALS), device.put(units), max_depth, tag_mask(n_columns))
     # An oblique cut may miss all of a node's rows, so only depth bounds its splits.
@@ -48,7 +51,7 @@ def grow(
     column_terms = 0 if terms == n_columns else max(terms, 1)
 
     def grow_range(start: int, stop: int) -> Trees:
-        def empty(dtype: str, *shape: int) -> Any:
+        def empty(dtype: str, *shape: int) -> Array:
             return device.xp.empty((stop - start, *shape), dtype)
 
         workspace = Workspace(
@@ -64,18 +67,18 @@ def grow(
             empty("u2", most_splits, terms),
             empty("i4"),
         )
-        workspace.members[:, 0] = device.put(np.sort(members[start:stop]))  # in order, a node's rows prefetch well
-        if on_gpu:
-            on_gpu(rules, workspace, device)
+        workspace.members[:, 0] = device.put(np.sort(members[start:stop]))  # sorted rows prefetch well
+        if grow_on_gpu:
+            grow_on_gpu(rules, workspace, device)
         else:
             _grow_on_cpu(rules, workspace)
         return _collect_trees(workspace)
 
     at_once = max(1, _SCRATCH_BYTES // (8 * size + most_splits * (36 + 6 * terms)))
-    if on_gpu:
+    if grow_on_gpu:
         return concatenate([grow_range(at, min(at + at_once, len(keys))) for at in range(0, len(keys), at_once)])
     threads = thread_count()
-    share = max(-(-len(keys) // threads), _WORK_A_THREAD // (size * max(terms, 1)))
+    share = max(-(-len(keys) // threads), _LEAST_WORK_PER_THREAD // (size * max(terms, 1)))
     return concatenate(parallel_ranges(grow_range, len(keys), max(1, min(share, at_once // threads))))
 
 
@@ -91,23 +94,25 @@ def _collect_trees(workspace: Workspace) -> Trees:
 
 @cache
 def _gpu_grower() -> Callable[[Rules, Workspace, Device], None] | None:
+    """The function that grows trees on a GPU, or None without numba-cuda and its compiler."""
     try:
         import numba_cuda  # noqa: F401  # Numba's own CUDA target does not work with current drivers
+        from numba import cuda
 
         from gpuanom.forest.grow_cuda import grow_on_gpu
     except (ImportError, AttributeError) as error:
         logger.info("numba-cuda is unusable (%s); the same trees grow on the host.", error)
         return None
-    return grow_on_gpu
+    return grow_on_gpu if cuda.is_available() else None
 
 
 @register_jitable
-def _lowest(value: Any) -> Any:
+def _lowest(value: np.float32) -> np.float32:
     return value
 
 
 @register_jitable
-def _rank(flag: bool) -> tuple[Any, Any]:
+def _rank(flag: bool) -> tuple[int, np.int64]:
     return 0, np.int64(flag)
 
 

@@ -1,7 +1,6 @@
-"""`grow_tree` compiled for CUDA, a warp to a tree. The only module that needs numba-cuda."""
+"""`grow_tree` compiled for CUDA, with one warp per tree. This is the only module that needs numba-cuda."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 from numba import cuda
@@ -22,7 +21,7 @@ if "row_stack" not in vars(np):
 
 
 @register_jitable
-def _lowest(value: Any) -> Any:
+def _lowest(value: np.float32) -> np.float32:
     for flip in (16, 8, 4, 2, 1):
         other = cuda.shfl_xor_sync(_ALL_LANES, value, flip)
         value = other if other < value else value
@@ -30,7 +29,7 @@ def _lowest(value: Any) -> Any:
 
 
 @register_jitable
-def _rank(flag: bool) -> tuple[Any, Any]:
+def _rank(flag: bool) -> tuple[np.int64, np.int64]:
     votes = np.uint32(cuda.ballot_sync(_ALL_LANES, flag))
     return np.int64(cuda.popc(votes & cuda.lanemask_lt())), np.int64(cuda.popc(votes))
 
@@ -50,7 +49,7 @@ _kernel = cuda.jit(cache=True)(grow_trees)
 def grow_on_gpu(rules: Rules, workspace: Workspace, device: Device) -> None:
     """Fill `workspace`. The arrays of both are on the device."""
 
-    def for_numba(values: Any) -> Any:
+    def for_numba(values: Rules | Workspace) -> Rules | Workspace:
         return type(values)(*(cuda.as_cuda_array(v, sync=False) if on_gpu(v) else v for v in values))
 
     device.synchronize()

@@ -4,50 +4,59 @@ A team of lanes grows the tree together, all taking the same branches: one lane 
 `lowest(value)` gives the least of the lanes' values, `rank(flag)` how many earlier lanes and how many in all
 raised the flag, and `sync()` makes each lane's writes visible to the others.
 
-Every product that feeds a sum is exact in float64, so it cannot matter that a GPU fuses the two.
+Both devices grow identical trees: every product that feeds a sum is exact in float64, so a GPU's fused
+multiply-add rounds as the CPU does.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
 
 from gpuanom.core.sampling import below, draw, fraction
+from gpuanom.core.typing import Array
 from gpuanom.forest.scaling import SMALLEST
 
-_GUESSES = 4
-# Times any scaled value, these stay normal floats; and a column of the widest range still gets its weight.
-_LIGHTEST, _HEAVIEST = 2.0**-66, 2.0**60
+# An operation that all of a team's lanes call together: `lowest`, `rank` or `sync`.
+Collective = Callable[..., Any]
+
+# Columns are drawn at random this many times before all are searched for one that varies.
+_RANDOM_COLUMN_TRIES = 4
+# A weight in this range times any scaled value is a normal float, and even the widest column gets a weight.
+_SMALLEST_WEIGHT, _LARGEST_WEIGHT = 2.0**-66, 2.0**60
 
 
 class Rules(NamedTuple):
-    """What is the same for every tree."""
+    """The inputs that all trees share."""
 
-    sample: Any  # float32 (rows, columns), scaled
-    normals: Any  # quantiles of a Gaussian, since a GPU's log and cos differ from the host's
-    units: Any  # for `scale="none"`, each column's unit; empty to divide weights by the node's ranges
+    sample: Array  # float32 (rows, columns), scaled
+    normals: Array  # quantiles of a Gaussian, since a GPU's log and cos differ from the host's
+    units: Array  # for `scale="none"`, each column's unit; empty to divide weights by the node's ranges
     max_depth: int
     tag_mask: int  # an axis-parallel cut carries its column in these low bits where it can
 
 
 class Workspace(NamedTuple):
-    """Inputs, scratch space and outputs; the first axis is the tree."""
+    """Each tree's own inputs, scratch space and outputs. The first axis of every array is the tree."""
 
-    keys: Any
-    pools: Any  # the columns that the tree may cut, ascending
-    members: Any  # (2, sample size): rows of the sample, read from one half and partitioned into the other
-    spans: Any  # for each node, its start and stop in `members`, and its depth
-    ranges: Any  # for each column of the pool, its least and greatest value in the current node
-    normal: Any  # the current split's weights
-    links: Any  # the root's, then each split's two children
-    cuts: Any
-    columns: Any
-    weights: Any
-    split_counts: Any
+    keys: Array  # the seed of each tree's random numbers
+    pools: Array  # the columns that the tree may cut, ascending
+    members: Array  # (2, sample size): rows of the sample, read from one half and partitioned into the other
+    spans: Array  # for each node, its start and stop in `members`, and its depth
+    ranges: Array  # for each column of the pool, its least and greatest value in the current node
+    normal: Array  # the current split's weights
+    links: Array  # the root's, then each split's two children
+    cuts: Array
+    columns: Array
+    weights: Array
+    split_counts: Array
 
 
 @register_jitable
-def _column_range(lane: int, lanes: int, lowest: Any, sample: Any, rows: Any, column: int) -> tuple[Any, Any]:
+def _column_range(
+    lane: int, lanes: int, lowest: Collective, sample: Array, rows: Array, column: int
+) -> tuple[np.float32, np.float32]:
     low, high = np.float32(np.inf), np.float32(-np.inf)
     for index in range(lane, len(rows), lanes):
         value = sample[np.uint32(rows[index]), np.uint32(column)]
@@ -57,7 +66,9 @@ def _column_range(lane: int, lanes: int, lowest: Any, sample: Any, rows: Any, co
 
 
 @register_jitable
-def _all_ranges(lane: int, lanes: int, lowest: Any, sample: Any, rows: Any, pool: Any, ranges: Any) -> int:
+def _all_ranges(
+    lane: int, lanes: int, lowest: Collective, sample: Array, rows: Array, pool: Array, ranges: Array
+) -> int:
     """Fill `ranges` and count the columns that vary."""
     varying = 0
     for slot in range(len(pool)):
@@ -68,7 +79,7 @@ def _all_ranges(lane: int, lanes: int, lowest: Any, sample: Any, rows: Any, pool
 
 
 @register_jitable
-def _between(low: Any, high: Any, share: Any) -> np.float32:
+def _between(low: np.float32, high: np.float32, share: float) -> np.float32:
     point = np.float32(np.float64(low) + share * np.float64(np.float32(high - low)))
     if abs(point) < SMALLEST:  # no value lies strictly between 0 and SMALLEST
         point = np.float32(SMALLEST / 2 if point >= 0 else -SMALLEST / 2)
@@ -76,7 +87,7 @@ def _between(low: Any, high: Any, share: Any) -> np.float32:
 
 
 @register_jitable
-def _axis_cut(low: Any, high: Any, key: Any, column: int, tag_mask: int) -> np.float32:
+def _axis_cut(low: np.float32, high: np.float32, key: np.uint64, column: int, tag_mask: int) -> np.float32:
     cut = _between(low, high, fraction(key, 0))
     tagged = (np.int64(np.float32(cut).view(np.uint32)) & ~tag_mask) | (column & tag_mask)
     for bits in (tagged, tagged + tag_mask + 1, tagged - tag_mask - 1):
@@ -88,16 +99,16 @@ def _axis_cut(low: Any, high: Any, key: Any, column: int, tag_mask: int) -> np.f
 
 @register_jitable
 def _axis_split(
-    lane: int, lanes: int, lowest: Any, rules: Any, rows: Any, pool: Any, ranges: Any, key: Any
+    lane: int, lanes: int, lowest: Collective, rules: Rules, rows: Array, pool: Array, ranges: Array, key: np.uint64
 ) -> tuple[np.int64, np.float32]:
     """A column that varies, or -1, and a cut in it."""
-    for guess in range(_GUESSES):
-        column = np.int64(pool[below(key, 1 + guess, len(pool))])
+    for attempt in range(_RANDOM_COLUMN_TRIES):
+        column = np.int64(pool[below(key, 1 + attempt, len(pool))])
         low, high = _column_range(lane, lanes, lowest, rules.sample, rows, column)
         if low < high:
             return column, _axis_cut(low, high, key, column, rules.tag_mask)
     varying = _all_ranges(lane, lanes, lowest, rules.sample, rows, pool, ranges)
-    wanted = below(key, 1 + _GUESSES, max(varying, 1))
+    wanted = below(key, 1 + _RANDOM_COLUMN_TRIES, max(varying, 1))
     for slot in range(len(pool)):
         if ranges[slot, 0] < ranges[slot, 1]:
             if wanted == 0:
@@ -110,7 +121,14 @@ def _axis_split(
 
 @register_jitable
 def _oblique_split(
-    rules: Any, pool: Any, ranges: Any, varying: int, key: Any, columns: Any, weights: Any, normal: Any
+    rules: Rules,
+    pool: Array,
+    ranges: Array,
+    varying: int,
+    key: np.uint64,
+    columns: Array,
+    weights: Array,
+    normal: Array,
 ) -> np.float32:
     """Draw a normal into `columns`, `weights` and `normal`, and return its cut through a point of the node's box."""
     by_range = len(rules.units) == 0
@@ -133,8 +151,8 @@ def _oblique_split(
         if not chosen:
             continue
         unit = 1 / np.float64(np.float32(high - low)) if by_range else rules.units[pool[slot]] / largest_unit
-        exact = rules.normals[below(key, 3 * slot + 1, len(rules.normals))] * min(unit, _HEAVIEST)
-        bits = np.float32(exact).view(np.uint32) >> np.uint32(16) if abs(exact) >= _LIGHTEST else np.uint32(0)
+        exact = rules.normals[below(key, 3 * slot + 1, len(rules.normals))] * min(unit, _LARGEST_WEIGHT)
+        bits = np.float32(exact).view(np.uint32) >> np.uint32(16) if abs(exact) >= _SMALLEST_WEIGHT else np.uint32(0)
         at = term if len(columns) else slot
         if len(columns):
             columns[at] = pool[slot]
@@ -146,7 +164,7 @@ def _oblique_split(
 
 
 @register_jitable
-def _projection(sample: Any, row: int, columns: Any, normal: Any) -> np.float32:
+def _projection(sample: Array, row: int, columns: Array, normal: Array) -> np.float32:
     if len(normal) == 0:
         return sample[np.uint32(row), np.uint32(columns[0])]
     dot = 0.0
@@ -156,7 +174,16 @@ def _projection(sample: Any, row: int, columns: Any, normal: Any) -> np.float32:
 
 
 @register_jitable
-def grow_tree(lane: int, lanes: int, lowest: Any, rank: Any, sync: Any, rules: Any, workspace: Any, tree: int) -> None:
+def grow_tree(
+    lane: int,
+    lanes: int,
+    lowest: Collective,
+    rank: Collective,
+    sync: Collective,
+    rules: Rules,
+    workspace: Workspace,
+    tree: int,
+) -> None:
     """Grow tree `tree` of `workspace` breadth first."""
     pool, members, spans, links = (
         workspace.pools[tree],
@@ -189,7 +216,7 @@ def grow_tree(lane: int, lanes: int, lowest: Any, rank: Any, sync: Any, rules: A
             continue
         sync()
         left, right = np.int64(start), np.int64(stop)
-        parted, columns, cut = members[(depth + 1) % 2], workspace.columns[tree, splits], cuts[splits]
+        partitioned, columns, cut = members[(depth + 1) % 2], workspace.columns[tree, splits], cuts[splits]
         # Marking first and moving after lets the loads of many rows overlap.
         for index in range(lane, len(rows), lanes):
             rows[index] ^= -np.int32(_projection(rules.sample, rows[index], columns, normal) > cut)
@@ -199,7 +226,7 @@ def grow_tree(lane: int, lanes: int, lowest: Any, rank: Any, sync: Any, rules: A
             before, total = rank(marked < 0)
             if lane < active:
                 place = left + lane - before + (marked < 0) * (right - 1 - left - lane)
-                parted[np.uint32(place)] = marked ^ (marked >> 31)
+                partitioned[np.uint32(place)] = marked ^ (marked >> 31)
             left, right = left + active - total, right - total
         child = 2 * splits + 1
         spans[child, 0], spans[child, 1], spans[child, 2] = start, left, depth + 1

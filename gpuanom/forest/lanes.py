@@ -55,7 +55,7 @@ def store(context: Any, array: Any, row: Any, value: Any) -> Any:
 
 
 @intrinsic
-def spread(context: Any, word: Any) -> Any:
+def fill(context: Any, word: Any) -> Any:
     """`word` in every lane."""
     return _lanes(types.int32), _emitting(lambda builder, word: broadcast(builder, word, LANES))
 

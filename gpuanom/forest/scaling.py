@@ -1,7 +1,5 @@
 """How a row is loaded: centred and scaled in float64, then compared in float32. See kernels/forest/rows.cuh."""
 
-from typing import Any
-
 import numpy as np
 from numba import njit
 
@@ -16,13 +14,13 @@ CENTER, SCALE, GUARD_SCALE, GUARD_CAP = range(4)
 
 
 def scaling_table(centers: np.ndarray, spreads: np.ndarray, column_fences: np.ndarray | None = None) -> np.ndarray:
-    """One row a column. The tail guard is off without fences."""
+    """The table has one row per column. Without fences, the tail guard is off."""
     table = np.zeros((len(centers), 4))
     table[:, CENTER] = centers
     table[:, SCALE] = np.ldexp(1.0, np.clip(-np.frexp(spreads)[1], -1022, 1022))
     if column_fences is not None:
         table[:, GUARD_SCALE] = 0.5 / np.maximum(column_fences, 1e-300)
-        table[:, GUARD_CAP] = np.where(column_fences > 0, 2.0**100, 2.0)  # leaving a constant column is one doubling
+        table[:, GUARD_CAP] = np.where(column_fences > 0, 2.0**100, 2.0)  # any change to a constant counts as 2
     return table
 
 
@@ -64,8 +62,8 @@ def fit_scaling(center_sample: np.ndarray, tree_sample: np.ndarray, fence_sample
 
 
 @njit(inline="always")
-def scaled(deviation: Any, scale: float) -> np.float32:
-    """A missing value becomes 0, which is the median."""
+def scaled(deviation: float, scale: float) -> np.float32:
+    """A deviation from the center as the trees see it. A missing value becomes 0, which is the median."""
     value = np.float32(deviation * scale)
     value = value if abs(value) >= np.float32(SMALLEST) else np.float32(0)
     value = value if value < np.float32(LARGEST) else np.float32(LARGEST)
@@ -73,7 +71,7 @@ def scaled(deviation: Any, scale: float) -> np.float32:
 
 
 @njit(inline="always")
-def excess(deviation: Any, guard_scale: float, guard_cap: float) -> np.float32:
+def excess(deviation: float, guard_scale: float, guard_cap: float) -> np.float32:
     """The deviation in units of twice the fence. NaN stays NaN, which loses every comparison."""
     ratio = abs(deviation) * guard_scale
     return np.float32(guard_cap if (ratio > guard_cap) & (abs(deviation) < np.inf) else ratio)

@@ -10,14 +10,14 @@ from gpuanom.device import pooled
 from gpuanom.forest import lanes
 from gpuanom.forest.lanes import LANES, fma
 from gpuanom.forest.scaling import CENTER, GUARD_CAP, GUARD_SCALE, SCALE, excess, scaled
-from gpuanom.forest.trees import MAX_DEPTH, TREES_A_WORD, Paths, Trees, first_splits, split_records, step_savings
+from gpuanom.forest.trees import MAX_DEPTH, TREES_PER_WORD, Paths, Trees, first_splits, split_records, step_savings
 
-# A sweep tests every split for all rows of a tile; a walk visits one split a level, a row at a time.
-# The sweep is the quicker until a tree has this many splits for each level.
-_SWEEP_SPLITS_A_LEVEL = 6 + LANES // 2
+# A sweep tests every split for all rows of a tile at once. A walk visits one split per level, one row at a time.
+# The sweep is quicker until a tree has this many splits per level.
+_SWEEP_SPLITS_PER_LEVEL = 6 + LANES // 2
 _FEWEST_ROWS_TO_SWEEP = 6
 # A run of trees goes over many tiles before the next begins, so the processor learns its branches and caches it.
-_SPLITS_A_RUN, _MOST_TILES, _TILES_BYTES = 1000, 64, 1 << 19
+_SPLITS_PER_RUN, _MOST_TILES, _TILES_BYTES = 1000, 64, 1 << 19
 
 # A step's first word holds its column above these flags.
 _LEFT_SPLITS, _RIGHT_SPLITS, _ENDS_TREE, _FLAG_BITS = 1, 2, 4, 3
@@ -40,10 +40,10 @@ class CpuScorer:
         # Unpickled and loaded arrays can be read-only, which Numba would compile afresh for.
         self._forest = _Forest(paths.divisor, *(np.require(array, requirements=["C", "W"]) for array in arrays))
         self._trees = trees
-        sweeps = len(trees.cuts) <= _SWEEP_SPLITS_A_LEVEL * len(trees.roots) * paths.depth
+        sweeps = len(trees.cuts) <= _SWEEP_SPLITS_PER_LEVEL * len(trees.roots) * paths.depth
         self._steps = _plan_sweep(self._forest) if sweeps else np.empty((0, 4), np.int32)
         starts = first_splits(trees)
-        edges = np.append(np.unique(starts[:-1] // _SPLITS_A_RUN, return_index=True)[1], len(trees.roots))
+        edges = np.append(np.unique(starts[:-1] // _SPLITS_PER_RUN, return_index=True)[1], len(trees.roots))
         self._runs = np.column_stack([edges[:-1], edges[1:], starts[edges[:-1]], starts[edges[1:]]])
         self._savings: np.ndarray | None = None
 
@@ -62,7 +62,7 @@ class CpuScorer:
 
 
 def _cells(X: np.ndarray) -> tuple[np.ndarray, int, bool]:
-    """One array type for either order and for read-only input, so that one compilation serves them all."""
+    """`X` as a flat, read-only array, so that one compilation serves both memory orders and read-only input."""
     cells = np.asarray(X).ravel("K").view()
     cells.flags.writeable = False
     return cells, len(X), X.flags.f_contiguous
@@ -118,16 +118,18 @@ def _load_tile(
 
 
 @njit(inline="always")
-def _step(flags: int, values: Any, cut: Any, left: int, right: int, lengths: Any, stack: Any, top: int) -> Any:
+def _step(
+    flags: int, values: Any, cut: np.float32, left: int, right: int, lengths: Any, stack: np.ndarray, top: int
+) -> Any:
     """Join a split's two sides. `lengths` holds the last finished subtree's; earlier ones wait on the stack."""
     if flags & _LEFT_SPLITS:
         if flags & _RIGHT_SPLITS:
             return lanes.branch(values, cut, lanes.load(stack, top - 1), lengths), top - 1
-        return lanes.branch(values, cut, lengths, lanes.spread(right)), top
+        return lanes.branch(values, cut, lengths, lanes.fill(right)), top
     if flags & _RIGHT_SPLITS:
-        return lanes.branch(values, cut, lanes.spread(left), lengths), top
+        return lanes.branch(values, cut, lanes.fill(left), lengths), top
     lanes.store(stack, top, lengths)
-    return lanes.branch(values, cut, lanes.spread(left), lanes.spread(right)), top + 1
+    return lanes.branch(values, cut, lanes.fill(left), lanes.fill(right)), top + 1
 
 
 @njit(nogil=True, cache=True)
@@ -135,7 +137,7 @@ def _sweep(tile: np.ndarray, forest: _Forest, steps: np.ndarray, stack: np.ndarr
     """Add every tree that has a split to `totals`. Row 0 of the stack sums a few trees at a time."""
     columns, weights, cuts = forest.columns, forest.weights, forest.cuts
     cut_of, sums = steps.view(np.float32), stack[0].view(np.uint32)
-    lengths, ahead, top, summed, at = lanes.spread(0), lanes.spread(0), 1, 0, 0
+    lengths, ahead, top, summed, at = lanes.fill(0), lanes.fill(0), 1, 0, 0
     lanes.store(stack, 0, lengths)
     while at < len(steps):
         flags = 0
@@ -145,14 +147,14 @@ def _sweep(tile: np.ndarray, forest: _Forest, steps: np.ndarray, stack: np.ndarr
             values = lanes.load(tile, flags >> _FLAG_BITS)
             lengths, top = _step(flags, values, cut_of[here, 1], steps[here, 2], steps[here, 3], lengths, stack, top)
         while not flags & _ENDS_TREE:
-            flags, split, values = steps[at, 0], np.uint32(steps[at, 1]), lanes.spread(0)
+            flags, split, values = steps[at, 0], np.uint32(steps[at, 1]), lanes.fill(0)
             if columns.shape[1]:
                 for term in range(weights.shape[1]):
                     values = lanes.multiply_add(weights[split, term], lanes.load(tile, columns[split, term]), values)
             elif at % 2:
                 values = ahead
-            else:  # two splits a pass over the tile, which for wide rows is outside the nearest cache
-                second, ahead = np.uint32(steps[min(at + 1, len(steps) - 1), 1]), lanes.spread(0)
+            else:  # two splits per pass, since a tile of wide rows does not fit in the nearest cache
+                second, ahead = np.uint32(steps[min(at + 1, len(steps) - 1), 1]), lanes.fill(0)
                 for term in range(weights.shape[1]):
                     column = lanes.load(tile, term)
                     values = lanes.multiply_add(weights[split, term], column, values)
@@ -161,14 +163,16 @@ def _sweep(tile: np.ndarray, forest: _Forest, steps: np.ndarray, stack: np.ndarr
             at += 1
         lanes.store(stack, 0, lanes.add(lanes.load(stack, 0), lengths))
         top, summed = 1, summed + 1
-        if summed % TREES_A_WORD == 0 or at == len(steps):
+        if summed % TREES_PER_WORD == 0 or at == len(steps):
             for row in range(LANES):
                 totals[row] += sums[row]
-            lanes.store(stack, 0, lanes.spread(0))
+            lanes.store(stack, 0, lanes.fill(0))
 
 
 @njit(inline="always")
-def _goes_right(tile: np.ndarray, row: int, cuts: Any, columns: Any, weights: Any, split: Any) -> np.uint32:
+def _goes_right(
+    tile: np.ndarray, row: int, cuts: np.ndarray, columns: np.ndarray, weights: np.ndarray, split: np.uint32
+) -> np.uint32:
     if weights.shape[1] == 0:
         return np.uint32(tile[np.uint32(columns[split, 0]), row] > cuts[split])
     dot = np.float32(0)
@@ -209,7 +213,7 @@ def _walk(tile: np.ndarray, count: int, forest: _Forest, roots: np.ndarray, tota
 
 @njit(inline="always")
 def _log2(value: float) -> float:
-    """With `_half_to_the`, spelled out in rounded steps because no two maths libraries agree in the last bit."""
+    """This and `_half_to_power` are written out step by step, because maths libraries differ in the last bit."""
     mantissa, exponent = math.frexp(value)
     ratio = (2 * mantissa - 1) / (2 * mantissa + 1)
     series = 0.0
@@ -219,7 +223,7 @@ def _log2(value: float) -> float:
 
 
 @njit(inline="always")
-def _half_to_the(power: float) -> float:
+def _half_to_power(power: float) -> float:
     whole = np.floor(power + 0.5)
     x, series = (whole - power) * math.log(2), 1.0
     for order in range(12, 0, -1):
@@ -228,7 +232,7 @@ def _half_to_the(power: float) -> float:
 
 
 @njit(inline="always")
-def _guarded(ratio: float, row_excess: Any) -> float:
+def _guarded(ratio: float, row_excess: np.float32) -> float:
     return ratio / (1 + _log2(np.float64(row_excess))) if row_excess < np.inf else 0.0
 
 
@@ -242,7 +246,15 @@ def _unsplit_total(roots: np.ndarray) -> int:
 
 @njit(nogil=True, cache=True, error_model="numpy")
 def _score(
-    cells: Any, n: int, by_column: bool, forest: _Forest, steps: Any, runs: Any, tiles: Any, stack: Any, out: Any
+    cells: np.ndarray,
+    n: int,
+    by_column: bool,
+    forest: _Forest,
+    steps: np.ndarray,
+    runs: np.ndarray,
+    tiles: np.ndarray,
+    stack: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     group = len(tiles)
     excesses, totals = np.empty((group, LANES), np.float32), np.empty((group, LANES), np.int64)
@@ -270,11 +282,13 @@ def _finish(totals: np.ndarray, excesses: np.ndarray, divisor: float, scores: np
         if excesses[row] > 1:
             scores[row] = _guarded(scores[row], excesses[row])
     for row in range(len(scores)):
-        scores[row] = _half_to_the(scores[row])
+        scores[row] = _half_to_power(scores[row])
 
 
 @njit(inline="always")
-def _share_out(saving: float, tile: Any, row: int, columns: Any, weights: Any, sign: float, out: np.ndarray) -> None:
+def _divide_saving(
+    saving: float, tile: np.ndarray, row: int, columns: np.ndarray, weights: np.ndarray, sign: float, out: np.ndarray
+) -> None:
     """Divide an oblique split's saving among the columns, by how far each pushed the row to its side."""
     pushed = 0.0
     for term in range(len(weights)):
@@ -300,7 +314,9 @@ def _explain(cells: np.ndarray, n: int, by_column: bool, forest: _Forest, saving
                     side = _goes_right(tile, row, cuts, columns, weights, split)
                     saving = savings[split, side] / forest.divisor
                     if weights.shape[1]:
-                        _share_out(saving, tile, row, columns[split], weights[split], 2.0 * side - 1, out[start + row])
+                        _divide_saving(
+                            saving, tile, row, columns[split], weights[split], 2.0 * side - 1, out[start + row]
+                        )
                     else:
                         out[start + row, columns[split, 0]] += saving
                     link = children[split, side]

@@ -74,13 +74,13 @@ class GpuScorer:
         row_bytes, count = 4 * (self._width + self._guard), len(trees.roots)
 
         def tile(blocks: int, stage_bytes: int) -> tuple[int, int]:
-            """Rows a block and trees a stage, with as little padding in the last stage as can be."""
+            """The rows per block and the trees per stage, with the least padding in the last stage."""
             most = min(_MOST_STAGED_TREES, max(1, stage_bytes // tree_bytes), count)
             stage = min(range(most, most // 2, -1), key=lambda size: -count % size)
             room = self._gpu.shared_bytes // blocks - 1024 - stage * tree_bytes
             return min(1024, room // row_bytes // 128 * 128), stage
 
-        # The more rows share a stage the better, and best if two blocks fit, so one walks while the other loads.
+        # A stage should serve many rows. If two blocks fit, one can walk its trees while the other loads.
         rows, stage = max(tile(2, _STAGE_BYTES), tile(2, _STAGE_BYTES // 2))
         if rows < 256:
             rows, stage = tile(1, _STAGE_BYTES)
@@ -150,7 +150,7 @@ def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
 
 
 def _complete_trees(trees: Trees, paths: Paths, depth: int, tagged: bool) -> np.ndarray:
-    """One row of words a tree. Below an early leaf, a cut that nothing exceeds leads left to that leaf's length."""
+    """One row of words per tree. Below an early leaf, a cut that nothing exceeds leads left to that leaf's length."""
     links, levels = paths.roots[:, None], [np.full((len(paths.roots), 1), -1)]
     children = np.vstack([paths.children, [[0, 0]]])
     for _ in range(depth):

@@ -8,10 +8,10 @@ from numba import njit
 from gpuanom.core.model_file import State
 
 MAX_DEPTH = 255
-# Path lengths are whole multiples of 1 / UNIT, so their sum is the same in any order and on any device.
+# Scores are identical on every device because path lengths are whole multiples of 1 / UNIT, which add exactly.
 UNIT = 1 << 20
 # This many of the longest paths still fit in 32 bits.
-TREES_A_WORD = 8
+TREES_PER_WORD = 8
 
 
 class Trees(NamedTuple):
@@ -98,7 +98,7 @@ def first_splits(trees: Trees) -> np.ndarray:
 
 
 def split_records(trees: Trees, paths: Paths) -> np.ndarray:
-    """Each split as four adjacent words, for a walk: its cut, its column if it has but one, and its two links."""
+    """Each split as four adjacent words, for a walk: its cut, its column if it has only one, and its two links."""
     columns = np.zeros(len(trees.cuts), np.int32) if trees.is_oblique else trees.columns[:, 0]
     return np.column_stack([trees.cuts.view(np.int32), columns, paths.children])
 

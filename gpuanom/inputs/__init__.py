@@ -1,4 +1,4 @@
-"""Containers in and out."""
+"""Reading any container as rows of numbers, and returning results in the same kind of container."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse
 from sklearn.utils import check_array
 
+from gpuanom.core.typing import Array
 from gpuanom.device import on_gpu
 from gpuanom.errors import InputError
 from gpuanom.inputs.frames import as_frame, frame_rows
@@ -14,7 +15,7 @@ from gpuanom.inputs.rows import MatrixRows, Rows, SparseRows
 __all__ = ["MatrixRows", "Rows", "as_rows", "is_dask"]
 
 
-def is_dask(X: Any) -> bool:
+def is_dask(X: object) -> bool:
     return hasattr(X, "__dask_graph__")
 
 
@@ -45,10 +46,10 @@ def as_rows(X: Any) -> Rows:
     return SparseRows(X) if scipy.sparse.issparse(X) else MatrixRows(X)
 
 
-def _device_matrix(X: Any) -> Any:
+def _device_matrix(X: Array) -> Array:
     import cupy
 
-    matrix = X if isinstance(X, cupy.ndarray) else cupy.asarray(X)  # which would move it to the current GPU
+    matrix = X if isinstance(X, cupy.ndarray) else cupy.asarray(X)  # asarray would move it to the current GPU
     if matrix.ndim != 2 or not matrix.shape[1] or matrix.dtype.kind not in "fiub":
         raise InputError(f"X must be a matrix of real numbers, not {matrix.dtype} of shape {matrix.shape}.")
     return matrix

@@ -1,20 +1,19 @@
 """Data frames: pandas, Polars and Arrow on the host, cuDF on the device."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pyarrow as pa
 
-from gpuanom.core.typing import Array
+from gpuanom.core.typing import Array, Result
 from gpuanom.device import CPU, Device
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import fill_matrix, is_number, matrix_dtype, plain_numbers
 from gpuanom.inputs.rows import MatrixRows, Rows
 
 
-def as_frame(X: Any) -> nw.DataFrame | None:
+def as_frame(X: object) -> nw.DataFrame | None:
     if isinstance(X, pa.RecordBatch):
         X = pa.Table.from_batches([X])
     frame = nw.from_native(X, pass_through=True)
@@ -23,12 +22,12 @@ def as_frame(X: Any) -> nw.DataFrame | None:
     return frame if isinstance(frame, nw.DataFrame) else None
 
 
-def feature_names(labels: Sequence[Any]) -> list[str] | None:
+def feature_names(labels: Sequence[object]) -> list[str] | None:
     """Column labels as names. As in scikit-learn, labels that are not all text are mere positions."""
-    return list(labels) if all(isinstance(label, str) for label in labels) else None
+    return list(map(str, labels)) if all(isinstance(label, str) for label in labels) else None
 
 
-def _not_numeric(name: Any, kind: Any) -> InputError:
+def _not_numeric(name: object, kind: object) -> InputError:
     return InputError(f"Column {name!r} holds {kind}, not numbers. Leave it out or encode it.")
 
 
@@ -48,7 +47,7 @@ def _number_column(series: nw.Series) -> pa.Array | pa.ChunkedArray:
     return column
 
 
-def like_frame(frame: nw.DataFrame, result: Array, name: str) -> Any:
+def like_frame(frame: nw.DataFrame, result: Array, name: str) -> Result:
     """A series, or for a matrix a frame, of the same library as `frame` and with its index."""
     backend = frame.implementation
     if backend.is_pandas_like():
@@ -86,7 +85,7 @@ class FrameRows(Rows):
         out[order] = self._matrix(pa.Table.from_batches(taken, self._table.schema), CPU)
         return out
 
-    def wrap(self, result: Array, name: str) -> Any:
+    def wrap(self, result: Array, name: str) -> Result:
         return like_frame(self._frame, result, name)
 
     def _matrix(self, table: pa.Table, device: Device) -> np.ndarray:

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from gpuanom.core.typing import Array
+from gpuanom.core.typing import Array, Result
 from gpuanom.device import Device, Gpu, on_gpu, to_host
 
 RangeFunction = Callable[[Any, int, int, Device], tuple[Array, ...]]
@@ -37,11 +38,11 @@ class Rows(ABC):
     def take(self, positions: np.ndarray) -> np.ndarray:
         """The rows at `positions`, on the host."""
 
-    def wrap(self, result: Array, name: str) -> Any:
-        """A result with one entry a row, as the kind of container that came in."""
+    def wrap(self, result: Array, name: str) -> Result:
+        """A result with one entry per row, as the kind of container that came in."""
         return result
 
-    def on_own_device(self) -> AbstractContextManager[Any]:
+    def on_own_device(self) -> AbstractContextManager[object]:
         """Makes the GPU that holds these rows, if one does, the current one."""
         return nullcontext()
 
@@ -53,7 +54,7 @@ class Rows(ABC):
 class MatrixRows(Rows):
     """A NumPy or CuPy matrix of any numeric type and any strides."""
 
-    def __init__(self, matrix: Array, wrap: Callable[[Array, str], Any] | None = None) -> None:
+    def __init__(self, matrix: Array, wrap: Callable[[Array, str], Result] | None = None) -> None:
         self._matrix, self._wrap = matrix, wrap
         self.shape, self.dtype, self.on_gpu = matrix.shape, working_dtype(matrix.dtype), on_gpu(matrix)
 
@@ -67,15 +68,15 @@ class MatrixRows(Rows):
         return device.put(staged)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        # take() is the quicker, but would first copy all of a matrix that is not C-contiguous.
+        # take() is quicker, but would first copy all of a matrix that is not C-contiguous.
         if self._matrix.flags.c_contiguous and not self.on_gpu:
             return self._matrix.take(positions, axis=0).astype(self.dtype, copy=False)
         return to_host(self._matrix[positions]).astype(self.dtype, order="C", copy=False)
 
-    def on_own_device(self) -> AbstractContextManager[Any]:
+    def on_own_device(self) -> AbstractContextManager[object]:
         return type(self._matrix.device)(self._matrix.device.id) if self.on_gpu else nullcontext()
 
-    def wrap(self, result: Array, name: str) -> Any:
+    def wrap(self, result: Array, name: str) -> Result:
         return self._wrap(result, name) if self._wrap else result
 
 
@@ -89,7 +90,7 @@ class StagedRows(MatrixRows):
 class SparseRows(Rows):
     """A CSR matrix, made dense a batch at a time."""
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: scipy.sparse.csr_array) -> None:
         self._matrix, self.shape, self.dtype = matrix, matrix.shape, working_dtype(matrix.dtype)
 
     def read(self, start: int, stop: int, device: Device) -> Array:

@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) score_complete(
       for (int r = 0; r < EACH; r++) {
         const float* row = tile + r * THREADS + threadIdx.x;
         bool right = goes_right(top.nodes[1], row);
-        unsigned at = (right ? 6 : 4) * sizeof(Node);  // in bytes, which saves a shift a level
+        unsigned at = (right ? 6 : 4) * sizeof(Node);  // in bytes, which saves one shift per level
         if (goes_right(right ? top.nodes[3] : top.nodes[2], row)) at += sizeof(Node);
         #pragma unroll
         for (int level = 2; level < DEPTH; level++)

@@ -1,4 +1,5 @@
-// Each column's part in shortening a row's paths: a row a thread, added to out[column][row], which starts at zero.
+// Each column's part in shortening a row's paths, added to out[column][row], which starts at zero. Each thread
+// handles one row.
 // `savings` holds what each side of each split saves. Defines: those of linked.cuh.
 #include "forest/linked.cuh"
 
@@ -10,7 +11,7 @@ __device__ inline Term term_of(const unsigned* terms, int index) {
 }
 
 // Divide an oblique split's saving among the columns, by how far each pushed the row to its side.
-__device__ inline void share_out(double saving, const unsigned* terms, int count, const float* row, double sign,
+__device__ inline void divide_saving(double saving, const unsigned* terms, int count, const float* row, double sign,
                                  double* out, long long n) {
   double pushed = 0;
   for (int i = 0; i < count; i++) {
@@ -41,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) explain_linked(
       bool right = goes_right(split, own_terms, pieces, row);
       double saving = savings[2LL * link + right] / divisor;
       if (CUTS == AXIS) out[split.y * n] += saving;
-      else share_out(saving, (const unsigned*)own_terms, term_count, row, right ? 1 : -1, out, n);
+      else divide_saving(saving, (const unsigned*)own_terms, term_count, row, right ? 1 : -1, out, n);
       ratio -= saving;
       link = right ? split.w : split.z;
     }

@@ -1,4 +1,4 @@
-// Scores under extended trees that weigh most of a few dozen columns: a row a thread, held in registers.
+// Scores under extended trees that weigh most of a few dozen columns. Each thread holds one row in registers.
 //
 // Trees pass through shared memory a stage at a time. A stage is its tree count, its roots, and its splits as
 // (cut, left, right, weights). A link is a word offset into the stage, or ~length for a leaf. A split takes an odd

@@ -100,7 +100,7 @@ __device__ inline double guarded(double ratio, float excess) {
   return ratio / (1 + fma(series * x, 2 / LN2, exponent - 1.0));
 }
 
-__device__ inline double half_to_the(double power) {
+__device__ inline double half_to_power(double power) {
   double whole = floor(power + 0.5), x = (whole - power) * LN2, series = 1;
   #pragma unroll
   for (int order = 12; order > 0; order--) series = fma(series * x, 1.0 / order, 1.0);
@@ -112,7 +112,7 @@ __device__ inline void write_score(unsigned long long total, double divisor, con
   long long at = (long long)blockIdx.x * ROWS + row;
   double ratio = total / divisor;
   if (GUARD && excess[row] > 1.f) ratio = guarded(ratio, excess[row]);
-  if (at < n) out[at] = half_to_the(ratio);
+  if (at < n) out[at] = half_to_power(ratio);
 }
 
 // Weights are the upper halves of floats, two to a word.

@@ -1,4 +1,4 @@
-// Weighted Gaussian sums over every point, on the tensor cores. A thread owns a query.
+// Weighted Gaussian sums over every point, on the tensor cores. Each thread handles one query.
 //
 // Each coordinate is a whole number (FRONT) plus a fraction (BACK). Rows are short enough for the products of the
 // whole parts, where all the cancellation is, to be exact in float32. The rest is added once the largest of those

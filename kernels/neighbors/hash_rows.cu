@@ -1,4 +1,4 @@
-// A 64-bit hash of each row's 32-bit words. A thread owns a row.
+// A 64-bit hash of each row's 32-bit words. Each thread handles one row.
 
 extern "C" __global__ void hash_rows(
     int count, const unsigned* __restrict__ words, int width, unsigned long long salt,

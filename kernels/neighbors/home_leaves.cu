@@ -1,4 +1,4 @@
-// The leaf that each query reaches by always taking the nearer child. A thread owns a query.
+// The leaf that each query reaches by always taking the nearer child. Each thread handles one query.
 #include "neighbors/distance.cuh"
 
 extern "C" __global__ void home_leaves(

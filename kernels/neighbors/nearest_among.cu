@@ -1,4 +1,4 @@
-// The exact k nearest among each query's candidates. A thread owns a query.
+// The exact k nearest among each query's candidates. Each thread handles one query.
 #include "neighbors/lists.cuh"
 
 extern "C" __global__ void nearest_among(

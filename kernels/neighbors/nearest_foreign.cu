@@ -1,5 +1,5 @@
 // One round of Boruvka's algorithm: each searching point's lightest edge, in mutual reachability, out of its
-// component. A thread owns a point. Points of one component share their best weight so far through `bounds`.
+// component. Each thread handles one point. Points of one component share their best weight so far through `bounds`.
 // `bits` is the unsigned integer of the size of `real`: weights are not negative, so their bits order as they do.
 #include "neighbors/walk.cuh"
 

@@ -1,11 +1,11 @@
 // Exact Euclidean k-NN where no tree prunes. Tensor cores compare every pair in half precision, and a pair that
-// might be among the nearest, rounding allowed for, is measured exactly. A thread owns a query, and a block starts
-// from its own part of the tree.
+// might be among the nearest, rounding allowed for, is measured exactly. Each thread handles one query, and a
+// block starts from its own part of the tree.
 #include "neighbors/lists.cuh"
 #include "neighbors/tiles.cuh"
 
 // Candidates wait until one thread has this many, so that the lanes measure theirs side by side.
-constexpr int PATIENCE = 16;
+constexpr int MOST_WAITING = 16;
 
 // A bit for each point of the leaf that has the affinity that this lane's own query needs.
 __device__ __forceinline__ unsigned candidates(Products& affinities, const float (&needed)[4]) {
@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) nearest_i
   QueryOperands operands;
   operands.load(rounded_queries);
   float needed[4];
-  uint2 waiting[PATIENCE + STAGE];  // a leaf's first position, and its candidates
+  uint2 waiting[MOST_WAITING + STAGE];  // a leaf's first position, and its candidates
   int leaves_waiting = 0, points_waiting = 0;
 
   auto measure_waiting = [&] {
@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) nearest_i
       if (found) waiting[leaves_waiting++] = {unsigned(stage * STAGE + leaf) * LEAF, found};
       points_waiting += __popc(found);
     }
-    if (__syncthreads_or(points_waiting >= PATIENCE)) measure_waiting();
+    if (__syncthreads_or(points_waiting >= MOST_WAITING)) measure_waiting();
   }
   measure_waiting();
   list.close();

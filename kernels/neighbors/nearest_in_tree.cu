@@ -1,4 +1,4 @@
-// Exact k-NN through the tree. A thread owns a query, and a warp starts from the home leaf of its middle lane.
+// Exact k-NN through the tree. Each thread handles one query, and a warp starts from the home leaf of its middle lane.
 // SLOTS is the length of the list in registers, or 0 for a heap.
 #include "neighbors/lists.cuh"
 #include "neighbors/walk.cuh"

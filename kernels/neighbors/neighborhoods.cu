@@ -1,4 +1,4 @@
-// Summaries of each query's sorted neighbours, each counted as often as its row repeats. A thread owns a query.
+// Summaries of each query's sorted neighbours, each counted as often as its row repeats. Each thread handles one query.
 // `skips` is the point that the search left out, or -1; its other repeats are neighbours at distance 0.
 
 // The mean of `values` over the neighbours; under `reach`, of each value or the distance to it if that is more.

@@ -3,7 +3,7 @@
 
 constexpr int SAMPLES = 64;
 
-// The column of each node in which a sample of its points deviates most from their mean. A thread owns a node.
+// The column of each node in which a sample of its points deviates most from their mean. Each thread handles one node.
 extern "C" __global__ void split_columns(
     int count, const real* __restrict__ points, int width, const int* __restrict__ order, int total, int shift,
     int* __restrict__ columns) {

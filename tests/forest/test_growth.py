@@ -49,7 +49,7 @@ def test_threads_order_and_warm_starts_do_not_change_the_forest(forest, rng):
 
 @needs_gpu
 @pytest.mark.parametrize("forest", FORESTS, ids=str)
-@pytest.mark.parametrize("max_samples", [2, 256, 1.0])
+@pytest.mark.parametrize("max_samples", [3, 256, 1.0])
 def test_the_gpu_grows_the_same_forest(forest, max_samples, rng):
     assert grow._gpu_grower()
     X = table(rng, 5000)

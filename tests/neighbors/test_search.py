@@ -64,7 +64,7 @@ def test_outliers_get_warps_of_their_own(gpu, rng):
     X = rng.normal(size=(640, 37)).astype("f4")
     X[:5] *= 30
     index, positions = Index.build(gpu.put(X), "euclidean", gpu)
-    order = index.own_queries(0, len(X), gpu).loners_first(gpu).get()
+    order = index.own_queries(0, len(X), gpu).isolated_first(gpu).get()
     assert sorted(order) == list(range(len(X))) and set(order[:5]) == set(positions[:5].get())
 
 

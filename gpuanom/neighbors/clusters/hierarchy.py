@@ -11,7 +11,7 @@ from numba import njit
 
 from gpuanom.core.typing import Array
 from gpuanom.neighbors.clusters.spanning_tree import find_root
-from gpuanom.neighbors.search.walk import inner
+from gpuanom.neighbors.search.walk import inlined
 
 # The columns of a component's record, which share a cache line.
 _PARENT, _SIZE, _CLUSTER, _NEXT = range(4)
@@ -26,7 +26,7 @@ class Hierarchy(NamedTuple):
     levels: Array  # the level at which it does
 
 
-@inner
+@inlined
 def _absorb(records: Array, root: int, cluster: int, level: float, clusters: Array, levels: Array) -> None:
     """The points of a small component, which form a ring, join a cluster."""
     point = root
@@ -91,15 +91,15 @@ def build_hierarchy(sources: Array, targets: Array, weights: Array, repeats: Arr
     real_parents, real_ends = np.empty(real, np.int32), np.empty(real)
     for cluster in range(made):
         if starts[cluster] != ends[cluster]:
-            parent = _alive_above(parents, ends, cluster, ends[cluster])
+            parent = _ancestor_at(parents, ends, cluster, ends[cluster])
             real_parents[numbers[cluster]], real_ends[numbers[cluster]] = numbers[parent], ends[cluster]
     for point in range(count):
-        clusters[point] = numbers[_alive_above(parents, ends, clusters[point], levels[point])]
+        clusters[point] = numbers[_ancestor_at(parents, ends, clusters[point], levels[point])]
     return Hierarchy(real_parents, real_ends, clusters, levels)
 
 
-@inner
-def _alive_above(parents: Array, ends: Array, cluster: int, level: float) -> int:
+@inlined
+def _ancestor_at(parents: Array, ends: Array, cluster: int, level: float) -> int:
     while ends[cluster] == level and parents[cluster] != cluster:
         cluster = parents[cluster]
     return cluster

@@ -15,7 +15,7 @@ from gpuanom.device.launch import launch
 from gpuanom.neighbors.search.index import Index
 from gpuanom.neighbors.search.simd import leaf_distances, lowest_bit
 from gpuanom.neighbors.search.tree import LEAF, node_minima, padded
-from gpuanom.neighbors.search.walk import box_distance, descend, inner, load_query, move_on, start_walk
+from gpuanom.neighbors.search.walk import box_distance, descend, inlined, load_query, move_on, start_walk
 
 
 class Edges(NamedTuple):
@@ -30,7 +30,8 @@ def spanning_tree(index: Index, cores: Array, neighbors: Array, device: Device) 
     bits = np.dtype(f"u{cores.itemsize}")
     padded_cores = padded(cores, LEAF, np.inf, device)
     node_cores = node_minima(padded_cores.reshape(-1, LEAF).min(axis=1), np.inf, device)
-    # A point's lightest edge out of its component weighs at least its floor, and just that if its target is foreign.
+    # A point's lightest edge out of its component weighs at least its floor. If the point has a target, which is
+    # always foreign (in another component), the edge leads there and weighs exactly the floor.
     floors, targets, components = cores.copy(), xp.full(count, -1, "i4"), xp.arange(count, dtype="i4")
     for column in neighbors.T[::-1]:
         targets = xp.where((cores[column] <= cores) & (column != components), column, targets)
@@ -74,7 +75,7 @@ def _component_tables(components: Array, device: Device) -> tuple[Array, Array]:
     return by_leaf.ravel(), xp.where(extremes[:, 0] == -extremes[:, 1], extremes[:, 0], np.int32(-1))
 
 
-@inner
+@inlined
 def find_root(parents: Array, item: int) -> int:
     while parents[item] != item:
         parents[item] = parents[parents[item]]

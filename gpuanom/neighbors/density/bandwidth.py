@@ -14,10 +14,10 @@ from gpuanom.neighbors.search.space import times_power_of_two
 
 _SPREAD_SAMPLE = 16384
 _LIKELIHOOD_SAMPLE = 2048
-# The most isolated rows are the outliers that the bandwidth is meant to reveal, so they have no say in it.
+# The most isolated rows are the outliers that the bandwidth is meant to reveal, so they are left out of its choice.
 _TRUSTED_SHARE = 0.95
-# A row this many times farther from the centre than the trusted rows is left out of the spread.
-_WILD = 10
+# A row this many times farther from the center than the trusted rows is left out of the spread.
+_OUTLIER_FACTOR = 10
 
 
 def choose_bandwidth(rule: str, density: Density, weights: np.ndarray | None, size: float, device: Device) -> float:
@@ -31,7 +31,7 @@ def choose_bandwidth(rule: str, density: Density, weights: np.ndarray | None, si
     factor = (size * (columns + 2) / 4 if rule == "silverman" else size) ** (-1 / (columns + 4))
     bandwidth = spread * factor / standard_deviation(density.kernel, columns)
     if rule == "cv":
-        bandwidth = _likeliest(density, weights, bandwidth, device)
+        bandwidth = _maximum_likelihood(density, weights, bandwidth, device)
     return _unscaled(bandwidth, density)
 
 
@@ -48,13 +48,13 @@ def _spread(points: np.ndarray, weights: np.ndarray) -> float:
     points = points - np.median(points, axis=0)
     radii = np.abs(points).max(axis=1)
     if radii.any():
-        tame = radii <= _WILD * _quantile(radii[radii > 0], _TRUSTED_SHARE, weights[radii > 0])
-        points, weights = points[tame], weights[tame]
+        ordinary = radii <= _OUTLIER_FACTOR * _quantile(radii[radii > 0], _TRUSTED_SHARE, weights[radii > 0])
+        points, weights = points[ordinary], weights[ordinary]
     shares = weights / weights.sum()
     return math.sqrt(np.mean(shares @ (points - shares @ points) ** 2))
 
 
-def _likeliest(density: Density, weights: np.ndarray | None, rule_of_thumb: float, device: Device) -> float:
+def _maximum_likelihood(density: Density, weights: np.ndarray | None, rule_of_thumb: float, device: Device) -> float:
     """The bandwidth under which a sample of rows is likeliest, each left out with all its repeats."""
     index, columns = density.index, density.index.points.shape[1]
     positions, shares = index.sample(_LIKELIHOOD_SAMPLE, weights)
@@ -65,7 +65,7 @@ def _likeliest(density: Density, weights: np.ndarray | None, rule_of_thumb: floa
 
     def loss(log_bandwidth: float) -> float:
         bandwidth = _unscaled(math.exp(log_bandwidth), density)
-        trial = replace(density, bandwidth=bandwidth, n_neighbors=None, rtol=1e-3, on_trial=True)
+        trial = replace(density, bandwidth=bandwidth, n_neighbors=None, rtol=1e-3, is_temporary=True)
         return -float(np.average(to_host(trial.log_density(queries, device)), weights=shares))
 
     # Under the lower end the likelihood only rises: rows are out of reach even of their nearest neighbours.

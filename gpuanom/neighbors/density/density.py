@@ -18,7 +18,7 @@ from gpuanom.neighbors.search.tree import LEAF, padded
 
 @dataclass(frozen=True)
 class Density:
-    """An index has one set of weights, whatever the bandwidth."""
+    """Weights are cached on the index, so all densities over one index must have the same weights."""
 
     index: Index
     weights: np.ndarray | None  # of each point, with all its repeats; None if each row weighs 1
@@ -27,7 +27,7 @@ class Density:
     n_neighbors: int | None
     algorithm: str
     bandwidth: float = 1.0
-    on_trial: bool = False  # one of many bandwidths, for which nothing is worth keeping
+    is_temporary: bool = False  # one of many bandwidths being tried, so nothing is cached for it
 
     def log_density(self, queries: Queries, device: Device) -> Array:
         """At each query, from all points but its skip. The weights count as shares of their full total."""
@@ -72,7 +72,7 @@ class Density:
 
         if self.kernel != "gaussian":
             return through_tree(queries)
-        tiles = prepare() if self.on_trial else index.cached(device, ("gaussian", bandwidth, self.rtol), prepare)
+        tiles = prepare() if self.is_temporary else index.cached(device, ("gaussian", bandwidth, self.rtol), prepare)
         if tiles is None:
             return through_tree(queries)
         sums, outside = tiles.log_sums(queries, device)

@@ -15,7 +15,7 @@ from gpuanom.device import Device, Gpu
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.nearest import FEWEST_POINTS_TO_TRY, visited_share
 from gpuanom.neighbors.search.space import sum_columns
-from gpuanom.neighbors.search.tensor_tiles import QUERIES_A_BLOCK, has_tensor_cores, lay_out, tile_shape
+from gpuanom.neighbors.search.tensor_tiles import QUERIES_PER_BLOCK, has_tensor_cores, lay_out, tile_shape
 from gpuanom.neighbors.search.tree import LEAF, padded
 
 _LONGEST = 2048  # half precision holds every whole number up to this
@@ -27,7 +27,7 @@ _PART = 4  # columns whose whole parts lie together, followed by their fractions
 
 
 class GaussianTiles(NamedTuple):
-    centre: Array
+    center: Array
     scale: float
     rate: float  # powers of two for a unit of `q.p`
     points: Array
@@ -46,10 +46,10 @@ class GaussianTiles(NamedTuple):
             return None
         xp, tree = device.xp, index.tree(device)
         root = tree.boxes[1].astype("f8")
-        centre = (root[0] - root[1]) / 2
-        if float((centre - root[0]).max()) > _widest(columns) * bandwidth:
+        center = (root[0] - root[1]) / 2
+        if float((center - root[0]).max()) > _widest(columns) * bandwidth:
             return None
-        farthest = max(float(xp.square(chunk - centre).sum(axis=1).max()) for chunk in _chunks(tree.points))
+        farthest = max(float(xp.square(chunk - center).sum(axis=1).max()) for chunk in _chunks(tree.points))
         radius = math.sqrt(farthest) * _HEADROOM
         # The time of the products, as a share of the time of direct differences over all pairs.
         product_share = (0.25 + 0.2 * -(-columns // 16)) / (0.25 + 0.08 * columns)
@@ -60,25 +60,25 @@ class GaussianTiles(NamedTuple):
         scale = (_LONGEST - math.sqrt(columns)) / radius
         rate = float(np.float32(math.log2(math.e) / (bandwidth * scale) ** 2))
         scale = math.sqrt(math.log2(math.e) / rate) / bandwidth  # so that the rounded rate is the exact one
-        halves, whole_squares, squares = _split(tree.points, centre, scale, device)
+        halves, whole_squares, squares = _split(tree.points, center, scale, device)
         weights = (shares * xp.exp2((whole_squares - squares) * (rate / 2))).astype("f4")
         stage = tile_shape(halves.shape[1])[1] * LEAF
         biases = padded((whole_squares / -2).astype("f4"), stage, -np.inf, device)
-        return cls(centre, scale, rate, lay_out(halves, stage, device), biases, padded(weights, stage, 0, device))
+        return cls(center, scale, rate, lay_out(halves, stage, device), biases, padded(weights, stage, 0, device))
 
     def log_sums(self, queries: Queries, device: Device) -> tuple[Array, Array]:
         """The log of each query's weighted sum, and the numbers of the queries that lie too far out for it to hold."""
         assert isinstance(device, Gpu)
         xp, count = device.xp, len(queries.points)
-        halves, whole_squares, squares = _split(queries.points, self.centre, self.scale, device)
+        halves, whole_squares, squares = _split(queries.points, self.center, self.scale, device)
         steps, stage = tile_shape(halves.shape[1])
         kernel = device.kernel("neighbors/gaussian_tiles.cu", "gaussian_tiles", STEPS=steps, STAGE=stage)
         totals, shifts = xp.empty(count), xp.empty(count)
         arguments = (
             *(self.points, self.biases, self.weights, len(self.biases) // (stage * LEAF)),
-            *(lay_out(halves, QUERIES_A_BLOCK, device), queries.skips, self.rate, totals, shifts),
+            *(lay_out(halves, QUERIES_PER_BLOCK, device), queries.skips, self.rate, totals, shifts),
         )
-        kernel(-(-count // QUERIES_A_BLOCK), QUERIES_A_BLOCK, count, *arguments)
+        kernel(-(-count // QUERIES_PER_BLOCK), QUERIES_PER_BLOCK, count, *arguments)
         sums = xp.log(totals) + (shifts - squares / 2) * (self.rate * math.log(2))
         return sums, xp.flatnonzero(whole_squares >= _LONGEST**2)
 
@@ -94,9 +94,9 @@ def _chunks(points: Array) -> list[Array]:
     return [points[start : start + step] for start in range(0, len(points), step)]
 
 
-def _split(points: Array, centre: Array, scale: float, device: Device) -> tuple[Array, ...]:
+def _split(points: Array, center: Array, scale: float, device: Device) -> tuple[Array, ...]:
     """The moved points' halves, and the squared lengths of their whole parts and of both parts together."""
-    parts = [_split_chunk((chunk - centre) * scale, device) for chunk in _chunks(points)]
+    parts = [_split_chunk((chunk - center) * scale, device) for chunk in _chunks(points)]
     return tuple(device.xp.concatenate(arrays) for arrays in zip(*parts, strict=True))
 
 

@@ -1,7 +1,7 @@
 """scikit-learn's six density kernels, as functions of distance over bandwidth that are 1 at 0."""
 
 import math
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def is_compact(kernel: str) -> bool:
     return KERNELS.index(kernel) >= TOPHAT
 
 
-def log_kernel(kernel: str, ratios: Array, xp: Any) -> Array:
+def log_kernel(kernel: str, ratios: Array, xp: ModuleType) -> Array:
     if kernel == "gaussian":
         return ratios * ratios / -2
     if kernel == "exponential":

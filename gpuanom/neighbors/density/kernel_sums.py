@@ -16,14 +16,14 @@ from gpuanom.neighbors.search.walk import (
     box_distance,
     descend,
     farthest,
-    inner,
+    inlined,
     load_query,
     move_on,
     start_walk,
-    uncounted,
+    without_refcounts,
 )
 
-ROWS_A_THREAD = 2
+ROWS_PER_THREAD = 2
 _THREADS = 128
 _LOG2_E = math.log2(math.e)
 _EXP2_SERIES = tuple(math.log(2) ** power / math.factorial(power) for power in range(11, -1, -1))
@@ -34,17 +34,20 @@ def log_sums(
 ) -> Array:
     """The log of each query's sum of weight times kernel. `weights` add up to 1, and are padded like the leaves."""
     xp, count, shape, kind = device.xp, len(queries.points), KERNELS.index(kernel), np.finfo(tree.points.dtype)
-    order = queries.loners_first(device)
+    order = queries.isolated_first(device)
     queries = queries if order is None else queries.take(order, device)
     largest, inverse = float(kind.max) / 16, 1 / bandwidth
     rate = {GAUSSIAN: inverse * inverse * _LOG2_E / 2, EXPONENTIAL: inverse * _LOG2_E}.get(shape, inverse * inverse)
     reach = min(max(bandwidth * bandwidth, float(kind.tiny)), largest) if shape >= TOPHAT else largest
+    # Rounded up to the points' type, in which a GPU compares, the edge lets in the same points as it does in float64.
+    rounded = kind.dtype.type(reach)
+    reach = float(np.nextafter(rounded, kind.max) if float(rounded) < reach else rounded)
     totals, shifts = xp.empty(count), xp.empty(count)
     arguments = (
         *(*tree.walk_arguments, weights, queries.packed, queries.homes, queries.skips),
         *(min(max(rate, float(kind.tiny)), largest), reach, math.log2(rtol) if rtol else -math.inf, totals, shifts),
     )
-    macros, block = tree.macros | {"MANHATTAN": False, "ROWS": ROWS_A_THREAD}, (_THREADS, _THREADS * ROWS_A_THREAD)
+    macros, block = tree.macros | {"MANHATTAN": False, "ROWS": ROWS_PER_THREAD}, (_THREADS, _THREADS * ROWS_PER_THREAD)
     launch(device, kernel_sums, count, *arguments, macros=macros, block=block, grain=32, shape=shape)
     sums = xp.log(totals)
     if shape < TOPHAT:
@@ -54,7 +57,7 @@ def log_sums(
     return sums
 
 
-@uncounted(fastmath={"contract"}, forceinline=True)
+@without_refcounts(fastmath={"contract"}, forceinline=True)
 def _exp2(power: float) -> float:
     """For powers up to 0, to 1e-14, and never quite 0. Unlike the library's, it can be vectorised."""
     power = power if power > -1000.0 else -1000.0
@@ -65,7 +68,7 @@ def _exp2(power: float) -> float:
     return value * np.int64(np.int64(np.int32(whole) + 1023) << 52).view(np.float64)
 
 
-@uncounted(fastmath={"reassoc", "nsz"})
+@without_refcounts(fastmath={"reassoc", "nsz"})
 def _tail_sum(falloffs: Array, weights: Array, leaf: int, shift: float, rate: float) -> float:
     total = 0.0
     for point in range(len(falloffs)):
@@ -73,7 +76,7 @@ def _tail_sum(falloffs: Array, weights: Array, leaf: int, shift: float, rate: fl
     return total
 
 
-@inner
+@inlined
 def _compact_sum(squares: Array, weights: Array, leaf: int, rate: float, reach: float, shape: int) -> float:
     total = 0.0
     for point in range(LEAF):

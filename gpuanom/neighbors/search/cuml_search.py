@@ -1,8 +1,8 @@
 """Exact k-NN from cuML's candidates.
 
 cuML works in float32 with the expanded formula, so it gets centred rows and is asked for more neighbours than are
-wanted. Those are ranked by direct differences. A row is certain if its last candidate is, rounding allowed for,
-farther than its k-th neighbour, for then so is every point that cuML left out.
+wanted. Those are ranked by direct differences. A row's result is certain if its last candidate is farther than its
+k-th neighbour by more than the rounding error, because every point that cuML left out is then farther too.
 """
 
 import logging

@@ -13,9 +13,9 @@ from gpuanom.device.launch import launch
 class Distinct(NamedTuple):
     """Distinct rows in the order of their hashes, which the order of the input does not affect."""
 
-    salt: int  # under which no two of them share a hash
-    rows: Array  # the number of one row of each kind
-    kinds: Array  # for each row, which of `rows` it equals
+    salt: int  # the hash's seed, chosen so that no two distinct rows share a hash
+    rows: Array  # for each distinct row, the number of one input row that equals it
+    inverse: Array  # for each input row, which of `rows` it equals
     repeats: Array
 
 
@@ -41,13 +41,13 @@ def find_distinct(points: Array, device: Device, salt: int = 1) -> Distinct:
     order = xp.argsort(hashes)
     hashes = hashes[order]
     same = hashes[1:] == hashes[:-1]
-    kinds = xp.empty(count, "i4")
+    inverse = xp.empty(count, "i4")
     if not same.any():
-        kinds[order] = xp.arange(count, dtype="i4")
-        return Distinct(salt, order, kinds, xp.ones(count, "i4"))
+        inverse[order] = xp.arange(count, dtype="i4")
+        return Distinct(salt, order, inverse, xp.ones(count, "i4"))
     if (points[order[1:][same]] != points[order[:-1][same]]).any():
         return find_distinct(points, device, salt + 1)
-    opens = xp.concatenate([xp.ones(1, bool), ~same])
-    kinds[order] = xp.cumsum(opens, dtype="i4") - 1
-    starts = xp.flatnonzero(opens)
-    return Distinct(salt, order[starts], kinds, xp.diff(starts, append=count).astype("i4"))
+    is_first = xp.concatenate([xp.ones(1, bool), ~same])
+    inverse[order] = xp.cumsum(is_first, dtype="i4") - 1
+    starts = xp.flatnonzero(is_first)
+    return Distinct(salt, order[starts], inverse, xp.diff(starts, append=count).astype("i4"))

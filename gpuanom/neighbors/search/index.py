@@ -18,36 +18,36 @@ from gpuanom.neighbors.search.walk import box_distance, load_query
 
 # Positions are 32-bit, and some kernels pad them to a multiple of a block.
 _MOST_ROWS = 2**31 - 2**16
-_FEWEST_LONER_COLUMNS = 6
-_LONER_SPREAD = 4
+_FEWEST_COLUMNS_TO_REORDER = 6
+_ISOLATED_SPREAD = 4
 
 
 class Queries(NamedTuple):
-    """Points to search for, best in the order of their homes, so that neighbouring threads do alike."""
+    """Points whose neighbours are wanted. Sorted by home leaf, they let adjacent threads take similar walks."""
 
     points: Array
     packed: Array
-    homes: Array  # a leaf near each
-    skips: Array  # the position of a point that is not to be found, or -1
+    homes: Array  # for each query, a leaf near it, where its walk starts
+    skips: Array  # for each query, the position of a point to leave out, or -1
     stretch: Array | None = None  # see `Space.embed`
 
     def take(self, rows: Array, device: Device) -> "Queries":
         points, stretch = self.points[rows], None if self.stretch is None else self.stretch[rows]
         return Queries(points, pack(points, device), self.homes[rows], self.skips[rows], stretch)
 
-    def loners_first(self, device: Device) -> Array | None:
-        """An order that gathers the queries far from the rest of their warp, or None if there is no gain in one.
+    def isolated_first(self, device: Device) -> Array | None:
+        """An order that gathers the queries far from the rest of their warp, or None if it would gain nothing.
 
         A warp visits what any of its lanes wants, and in several columns an outlier wants most of the tree.
         """
         xp, count = device.xp, len(self.points)
-        if not isinstance(device, Gpu) or self.points.shape[1] < _FEWEST_LONER_COLUMNS or count < 4 * LEAF:
+        if not isinstance(device, Gpu) or self.points.shape[1] < _FEWEST_COLUMNS_TO_REORDER or count < 4 * LEAF:
             return None
         warps = self.packed[: count // LEAF]
         spreads = xp.square(warps - warps.mean(axis=2, keepdims=True)).sum(axis=1) / LEAF
-        lone = xp.zeros(count, bool)
-        lone[: spreads.size] = (spreads > _LONER_SPREAD * spreads.mean(axis=1, keepdims=True)).ravel()
-        return xp.concatenate([xp.flatnonzero(lone), xp.flatnonzero(~lone)]) if lone.any() else None
+        isolated = xp.zeros(count, bool)
+        isolated[: spreads.size] = (spreads > _ISOLATED_SPREAD * spreads.mean(axis=1, keepdims=True)).ravel()
+        return xp.concatenate([xp.flatnonzero(isolated), xp.flatnonzero(~isolated)]) if isolated.any() else None
 
 
 class Index:
@@ -72,7 +72,7 @@ class Index:
         positions[order] = xp.arange(len(order), dtype="i4")
         index = cls(space, device.get(tree.points), device.get(tree.repeats), len(X), distinct.salt)
         index.cached(device, "tree", lambda: tree)
-        return index, positions[distinct.kinds]
+        return index, positions[distinct.inverse]
 
     def __len__(self) -> int:
         return len(self.points)
@@ -106,7 +106,7 @@ class Index:
         return positions
 
     def queries(self, points: Array, stretch: Array | None, skips: Array, device: Device) -> tuple[Queries, Array]:
-        """`points` sorted by home, and the order that sorts them."""
+        """`points` as queries sorted by home leaf, and the order that sorts them."""
         tree, packed, homes = self.tree(device), pack(points, device), device.xp.empty(len(points), "i4")
         arguments = tree.boxes, tree.first_leaf, packed, homes
         launch(device, home_leaves, len(points), *arguments, macros=tree.macros, manhattan=self.space.manhattan)

@@ -16,7 +16,7 @@ from gpuanom.neighbors.search.tree_search import search_tree
 ALGORITHMS = ("auto", "tree", "brute", "cuml")
 
 _ALWAYS_TREE_COLUMNS = 8
-# A smaller index is searched sooner than it is tried out.
+# For a smaller index, a trial to choose the algorithm would take longer than the search.
 FEWEST_POINTS_TO_TRY = 8192
 _TRIED_LEAVES, _TRIED_BOXES = 8, 128
 
@@ -43,14 +43,14 @@ def nearest_reduced(index: Index, queries: Queries, k: int, algorithm: str, devi
     if algorithm == "auto":
         algorithm = index.cached(device, ("algorithm", k), lambda: _quickest_algorithm(index, k, device))
     if algorithm == "cuml":
-        unsure = search_cuml(index, queries, *found, device)
-        again = nearest_reduced(index, queries.take(unsure, device), k, "brute", device)
-        found.distances[unsure], found.positions[unsure] = again
+        uncertain = search_cuml(index, queries, *found, device)
+        again = nearest_reduced(index, queries.take(uncertain, device), k, "brute", device)
+        found.distances[uncertain], found.positions[uncertain] = again
     elif algorithm == "brute" and _has_product(index, device):
         search_tiles(index, queries, *found, device)
     else:
         # Where it prunes nothing, the walk is a tiled search by direct differences.
-        order = queries.loners_first(device)
+        order = queries.isolated_first(device)
         search_tree(index, queries if order is None else queries.take(order, device), *found, device)
         if order is not None:
             found.distances[order], found.positions[order] = found.distances.copy(), found.positions.copy()

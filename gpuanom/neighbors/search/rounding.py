@@ -20,7 +20,7 @@ _CLAMP = 60000.0  # half precision ends at 65,504
 
 
 class Rounding(NamedTuple):
-    centre: np.ndarray
+    center: np.ndarray
     scale: float
     dtype: np.dtype
 
@@ -28,18 +28,18 @@ class Rounding(NamedTuple):
     def for_index(cls, index: Index, dtype: str) -> "Rounding":
         """Medians, so that a few rows at another scale do not cost the rest their precision."""
         sample = index.points[:: max(1, len(index) // _SAMPLE)].astype("f8")
-        centre = np.median(sample, axis=0)
-        typical = float(np.median(np.abs(sample - centre).max(axis=1))) or index.space.largest_coordinate
-        return cls(centre, math.ldexp(1, min(_TYPICAL_EXPONENT - math.frexp(typical)[1], 500)), np.dtype(dtype))
+        center = np.median(sample, axis=0)
+        typical = float(np.median(np.abs(sample - center).max(axis=1))) or index.space.largest_coordinate
+        return cls(center, math.ldexp(1, min(_TYPICAL_EXPONENT - math.frexp(typical)[1], 500)), np.dtype(dtype))
 
     def round(self, points: Array, device: Device) -> tuple[Array, Array]:
         """The rounded rows, and their squared lengths."""
-        xp, centre = device.xp, device.put(self.centre)
+        xp, center = device.xp, device.put(self.center)
         rounded, squares = xp.empty(points.shape, self.dtype), xp.empty(len(points))
         step = max(1, _CHUNK_VALUES // points.shape[1])
         for start in range(0, len(points), step):
             part = slice(start, start + step)
-            moved = points[part] - centre
+            moved = points[part] - center
             moved *= self.scale
             rounded[part] = xp.clip(moved, -_CLAMP, _CLAMP, out=moved)
             squares[part] = xp.square(rounded[part], dtype="f8").sum(axis=1)
@@ -50,7 +50,7 @@ class Rounding(NamedTuple):
 
         r is in scaled units. Such a point is no longer than the query plus r, which bounds its own rounding.
         """
-        xp, width, kind = device.xp, len(self.centre), np.finfo(self.dtype)
+        xp, width, kind = device.xp, len(self.center), np.finfo(self.dtype)
         relative = float(kind.eps) * 0.501
         # A sum of `width` float32 terms, with room for tensor cores, which truncate. It covers the exact side too.
         summing = (width + 8) * 2.0**-23

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from gpuanom.errors import InputError
 
 METRICS = ("euclidean", "manhattan", "cosine")
 
-# Powers of two, by bytes a value. The fitted rows are scaled to just under the first. From beyond the second they
-# all lie at one distance, to rounding, so a query out there is pulled in and its distances stretched back.
+# Exponents of two, for 4-byte and for 8-byte values. The fitted rows are scaled to just under the first limit.
+# Seen from beyond the second, they all lie at the same distance, to within rounding. So a query that far out is
+# scaled down, and its distances are stretched back afterwards.
 _FITTED_LIMIT = {4: 28, 8: 440}
 _QUERY_LIMIT = {4: 54, 8: 496}
-# A value this far below the largest still differs from the next value by something that can be squared.
+# For a value this many powers of two below the largest, the gap to the next float can still be squared.
 _RANGE = {4: 64, 8: 880}
 
 
@@ -74,14 +75,14 @@ class Space:
         # One minus the cosine is half the squared distance of the unit vectors.
         return 2 * self.exponent + 1 if self.metric == "cosine" else self.exponent
 
-    def _scaled(self, X: Array, exponent: Any, xp: Any) -> Array:
+    def _scaled(self, X: Array, exponent: int | Array, xp: ModuleType) -> Array:
         wide = X.astype(np.promote_types(X.dtype, self.dtype), copy=False)
         points = times_power_of_two(wide, exponent, xp).astype(self.dtype, order="C", copy=False)
         points += 0  # -0.0 becomes 0.0, so that equal rows have equal bits
         return points
 
 
-def times_power_of_two(values: Array, exponent: Any, xp: Any) -> Array:
+def times_power_of_two(values: Array, exponent: int | Array, xp: ModuleType) -> Array:
     """Exact, short of overflow or underflow, which pass without a warning."""
     with np.errstate(over="ignore", under="ignore"):
         if isinstance(exponent, int) and abs(exponent) < 126:
@@ -97,7 +98,7 @@ def sum_columns(matrix: Array) -> Array:
     return total
 
 
-def _without_denormals(X: Array, xp: Any) -> Array:
+def _without_denormals(X: Array, xp: ModuleType) -> Array:
     """The same values, as float64 if any is a float32 denormal, which a GPU's arithmetic would take for zero."""
     if xp is np or X.dtype != np.float32:
         return X
@@ -109,7 +110,7 @@ def _without_denormals(X: Array, xp: Any) -> Array:
     return xp.where(is_denormal, xp.where(bits < 0, -sizes, sizes).astype("f8") * 2.0**-149, X.astype("f8"))
 
 
-def _prepared(X: Array, metric: str, xp: Any) -> tuple[Array, float]:
+def _prepared(X: Array, metric: str, xp: ModuleType) -> tuple[Array, float]:
     """The rows before scaling, and their largest magnitude."""
     X = _without_denormals(X, xp)
     peak = float(xp.abs(X).max())

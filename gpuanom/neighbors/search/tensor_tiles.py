@@ -4,7 +4,7 @@ from gpuanom.core.typing import Array
 from gpuanom.device import Device, Gpu
 from gpuanom.neighbors.search.tree import LEAF, padded
 
-QUERIES_A_BLOCK = 256
+QUERIES_PER_BLOCK = 256
 _STEP = 32  # halves in one load of a row's operands
 _FIRST_CAPABILITY = 75
 

@@ -16,9 +16,9 @@ from gpuanom.device.launch import launch
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.rounding import Rounding
 from gpuanom.neighbors.search.simd import at_least, lowest_bit
-from gpuanom.neighbors.search.tensor_tiles import QUERIES_A_BLOCK, lay_out, tile_shape
+from gpuanom.neighbors.search.tensor_tiles import QUERIES_PER_BLOCK, lay_out, tile_shape
 from gpuanom.neighbors.search.tree import LEAF, padded
-from gpuanom.neighbors.search.walk import close_list, inner, load_query, offer, open_list, point_distance
+from gpuanom.neighbors.search.walk import close_list, inlined, load_query, offer, open_list, point_distance
 
 _QUERIES = 256  # at a time on the CPU, against this many leaves, so that their product stays in the cache
 _CPU_STAGE = 16
@@ -39,10 +39,10 @@ def search_tiles(index: Index, queries: Queries, distances: Array, positions: Ar
     rounded, squares = rounding.round(queries.points, device)
     arguments = (
         *(tree.points, rounded_points, biases, len(biases) // (stage * LEAF)),
-        *(queries.packed, lay_out(rounded, QUERIES_A_BLOCK, device) if on_gpu else rounded),
+        *(queries.packed, lay_out(rounded, QUERIES_PER_BLOCK, device) if on_gpu else rounded),
         *(rounding.margins(squares, device), rounding.scale, queries.homes, queries.skips, k, distances, positions),
     )
-    macros, block = tree.macros | {"MANHATTAN": False, "STEPS": steps}, (QUERIES_A_BLOCK, QUERIES_A_BLOCK)
+    macros, block = tree.macros | {"MANHATTAN": False, "STEPS": steps}, (QUERIES_PER_BLOCK, QUERIES_PER_BLOCK)
     with _SERIAL_BLAS.held(not on_gpu):
         launch(device, nearest_in_tiles, count, *arguments, macros=macros, block=block, grain=_QUERIES, stage=stage)
 
@@ -78,7 +78,7 @@ def _libraries() -> ThreadpoolController:
 _SERIAL_BLAS = _SerialBlas()
 
 
-@inner
+@inlined
 def _needed_affinity(margins: Array, row: int, bound: float, scale: float) -> float:
     radius = math.sqrt(bound) * scale
     return max(margins[row, 0] - radius * (margins[row, 1] + radius * margins[row, 2]), _LOWEST_AFFINITY)

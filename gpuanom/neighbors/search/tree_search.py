@@ -20,9 +20,9 @@ from gpuanom.neighbors.search.walk import (
     start_walk,
 )
 
-# The lengths of list that a GPU thread can keep in registers, by bytes a distance.
+# The list lengths that a GPU thread can keep in registers, for 4-byte and for 8-byte distances.
 _SLOTS = {4: (8, 16, 20, 24, 32, 48, 64), 8: (8, 16, 20, 24, 32, 52)}
-_PILE_BYTES_A_BLOCK = 1 << 15
+_BUFFER_BYTES_PER_BLOCK = 1 << 15
 
 
 def search_tree(index: Index, queries: Queries, distances: Array, positions: Array, device: Device) -> None:
@@ -30,12 +30,12 @@ def search_tree(index: Index, queries: Queries, distances: Array, positions: Arr
     arguments = *tree.walk_arguments, queries.packed, queries.homes, queries.skips, k, distances, positions
     slots = next((slots for slots in _SLOTS[distances.itemsize] if slots >= k), 0)
     capacity = 1 << (k + max(LEAF, k // 2) - 1).bit_length()
-    pile_bytes = capacity * 2 * distances.itemsize
-    if isinstance(device, Gpu) and not slots and pile_bytes <= device.shared_bytes:
+    buffer_bytes = capacity * 2 * distances.itemsize
+    if isinstance(device, Gpu) and not slots and buffer_bytes <= device.shared_bytes:
         file, name = "neighbors/many_nearest_in_tree.cu", "many_nearest_in_tree"
-        warps = min(4, max(1, _PILE_BYTES_A_BLOCK // pile_bytes))
+        warps = min(4, max(1, _BUFFER_BYTES_PER_BLOCK // buffer_bytes))
         kernel = device.kernel(file, name, **tree.macros, MANHATTAN=manhattan)
-        kernel(-(-count // warps), 32 * warps, count, *arguments, capacity, shared=warps * pile_bytes)
+        kernel(-(-count // warps), 32 * warps, count, *arguments, capacity, shared=warps * buffer_bytes)
     else:
         macros = tree.macros | {"SLOTS": slots}
         launch(device, nearest_in_tree, count, *arguments, macros=macros, grain=128, manhattan=manhattan)

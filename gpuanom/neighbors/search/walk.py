@@ -13,28 +13,28 @@ from gpuanom.neighbors.search.tree import LEAF
 _LONGEST_SORTED = 128
 
 
-def uncounted(**options: Any) -> Any:
+def without_refcounts(**options: Any) -> Any:
     """`njit` for a function that allocates nothing. Counting references to shared arrays would make threads queue."""
     options["_nrt"] = False
     return njit(nogil=True, error_model="numpy", **options)
 
 
-inner = uncounted(forceinline=True)
+inlined = without_refcounts(forceinline=True)
 
 
-@inner
+@inlined
 def farthest(like: Array) -> float:
     """A finite bound beyond every distance, which padding and empty boxes still exceed."""
     return 3e38 if like.itemsize == 4 else 1e308
 
 
-@inner
+@inlined
 def load_query(packed: Array, row: int, query: Array) -> None:
     for column in range(len(query)):
         query[column] = packed[row // LEAF, column, row % LEAF]
 
 
-@inner
+@inlined
 def point_distance(points: Array, position: int, query: Array, manhattan: bool) -> float:
     """Bit for bit what `leaf_distances` gives."""
     total = points.dtype.type(0)
@@ -44,7 +44,7 @@ def point_distance(points: Array, position: int, query: Array, manhattan: bool) 
     return total
 
 
-@uncounted(fastmath={"reassoc", "contract", "nsz"})
+@without_refcounts(fastmath={"reassoc", "contract", "nsz"})
 def box_distance(boxes: Array, node: int, query: Array, manhattan: bool) -> float:
     """At most the distance to any point in the box, though it adds the columns in whatever order is quickest."""
     total = zero = boxes.dtype.type(0)
@@ -57,13 +57,13 @@ def box_distance(boxes: Array, node: int, query: Array, manhattan: bool) -> floa
     return total * (1 - (len(query) + 2) * 2.0**-22)
 
 
-@inner
+@inlined
 def start_walk(first_leaf: int, leaf: int) -> tuple[int, int]:
     """A walk is a node, and a bit for each of its ancestors, itself first, whose sibling is still to do."""
     return first_leaf + leaf, first_leaf - 1
 
 
-@inner
+@inlined
 def descend(boxes: Array, first_leaf: int, node: int, pending: int, query: Array, manhattan: bool) -> tuple[int, int]:
     child = 2 * node
     if node < first_leaf // 4:
@@ -71,7 +71,7 @@ def descend(boxes: Array, first_leaf: int, node: int, pending: int, query: Array
     return child, pending << 1 | 1
 
 
-@inner
+@inlined
 def move_on(node: int, pending: int) -> tuple[int, int]:
     """The next node that is not under this one; 0 at the end."""
     if not pending:
@@ -80,19 +80,19 @@ def move_on(node: int, pending: int) -> tuple[int, int]:
     return (node >> up) ^ 1, (pending >> up) ^ 1
 
 
-@inner
+@inlined
 def _before(distance: float, position: int, other_distance: float, other_position: int) -> bool:
     return distance < other_distance or (distance == other_distance and position < other_position)
 
 
-@inner
+@inlined
 def open_list(distances: Array, positions: Array, row: int) -> float:
     for slot in range(distances.shape[1]):
         distances[row, slot], positions[row, slot] = farthest(distances), 0
     return distances[row, 0]
 
 
-@inner
+@inlined
 def _replace_worst(distances: Array, positions: Array, row: int, size: int, distance: float, position: int) -> None:
     slot, child = 0, 1
     while child < size:
@@ -105,7 +105,7 @@ def _replace_worst(distances: Array, positions: Array, row: int, size: int, dist
     distances[row, slot], positions[row, slot] = distance, position
 
 
-@inner
+@inlined
 def offer(distances: Array, positions: Array, row: int, distance: float, position: int) -> float:
     """Put a point in the row's list if it belongs there. Returns the distance that the next must not exceed."""
     k = distances.shape[1]
@@ -123,7 +123,7 @@ def offer(distances: Array, positions: Array, row: int, distance: float, positio
     return distances[row, worst]
 
 
-@inner
+@inlined
 def close_list(distances: Array, positions: Array, row: int) -> None:
     if distances.shape[1] > _LONGEST_SORTED:
         for size in range(distances.shape[1] - 1, 0, -1):
