@@ -1,5 +1,6 @@
-"""gpuanom inspect."""
+"""The `gpuanom inspect` command."""
 
+import posixpath
 from typing import Annotated, Any
 
 from typer import Argument
@@ -29,15 +30,17 @@ def inspect(
     from gpuanom.jobs.score import ScoreResult
 
     first = Location.of(inputs[0], storage)
-    manifest = read_manifest(first)
+    # A web server cannot say what is a folder, and may answer for any name that is added to a signed address.
+    may_be_output = "?" not in first.path or not first.is_web
+    manifest = read_manifest(first) if may_be_output else None
     if is_safetensors(first):
         show_model(gpuanom.load(inputs[0], storage_options=storage))
     elif manifest and (first / SUCCESS).exists():
-        model = gpuanom.load(str(first / MODEL), storage_options=storage)
+        model = gpuanom.load(posixpath.join(inputs[0], MODEL), storage_options=storage)
         say(f"A finished job on {', '.join(manifest['sources'])}, by gpuanom {manifest['gpuanom']}.")
         show_model(model)
         show_job(ScoreResult(first, manifest, model))
-    elif manifest or (first / WORK).exists():
+    elif manifest or (may_be_output and (first / WORK).exists()):
         say("An unfinished job. Repeat its command to resume it.")
     else:
         _show_dataset(inputs, storage, where, fitting)

@@ -24,6 +24,10 @@ _VERSION_KEYS = "ETag", "etag", "mtime", "LastModified", "last_modified", "creat
 Info: TypeAlias = dict[str, Any]  # fsspec's description of a file or folder: "name", "type", "size" and more
 
 
+class AccessDeniedError(InputError):
+    """Remote storage refused to read or list a location."""
+
+
 def version_of(info: Info) -> str:
     """A text that changes whenever the file does."""
     return str(next((info[key] for key in _VERSION_KEYS if key in info), ""))
@@ -81,7 +85,7 @@ class Location:
 
     @contextmanager
     def explaining_errors(self, action: Literal["read", "list", "write", "remove"]) -> Iterator[None]:
-        """Turn a remote file system's errors into ours. The original is dropped, because it may quote credentials."""
+        """Turn a remote file system's errors into ours. The original is hidden, because it may quote credentials."""
         try:
             yield
         except (GpuanomError, MemoryError):
@@ -95,8 +99,10 @@ class Location:
             is_missing = isinstance(failure, FileNotFoundError) or getattr(failure, "status", None) == 404
             if is_missing and action != "write":
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
-            kind = InputError if action in ("read", "list") else OutputError
-            raise kind(f"Cannot {action} {self}: {self.explain(failure)}") from None
+            message = f"Cannot {action} {self}: {self.explain(failure)}"
+            if action in ("write", "remove"):
+                raise OutputError(message) from None
+            raise (AccessDeniedError if _is_denial(failure) else InputError)(message) from None
 
     def explain(self, error: BaseException) -> str:
         """The cause of an error at this location, on one line and without credentials."""
@@ -202,6 +208,10 @@ def _cause(error: BaseException, url: str, options: Mapping[str, Any]) -> str:
     text = " ".join(text.split()).rstrip(".")
     if isinstance(error, TypeError) and (unknown := re.search(r"unexpected keyword argument ('\w+')", text)):
         return f"`storage_options` has the option {unknown[1]}, which this file system does not know."
-    if isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403):
-        return f"access is denied ({text}). Check the credentials and their permissions."
+    if _is_denial(error):
+        return f"access is denied ({text}). Check the permissions and any credentials."
     return f"{text}."
+
+
+def _is_denial(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)

@@ -20,6 +20,7 @@ _NUMBER_TESTS = (
     pa.types.is_boolean,
 )
 _VIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+_TEXT_IDS = {pa.string().id, pa.large_string().id}
 _TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -30,7 +31,7 @@ def stored_type(kind: pa.DataType) -> pa.DataType:
 
 
 def is_text(kind: pa.DataType) -> bool:
-    return stored_type(kind) in (pa.string(), pa.large_string())
+    return stored_type(kind).id in _TEXT_IDS
 
 
 def is_number(kind: pa.DataType) -> bool:

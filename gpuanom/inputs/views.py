@@ -26,7 +26,7 @@ def type_without_views(kind: pa.DataType) -> pa.DataType:
 
 
 def without_views(values: pa.Array) -> pa.Array:
-    if pa.types.is_primitive(values.type) or (kind := type_without_views(values.type)) == values.type:
+    if (kind := type_without_views(values.type)) == values.type:
         return values
     if "list_view<" in str(values.type):  # Arrow's cast of a list view gives invalid offsets
         return pa.array(values.to_pylist(), kind)

@@ -87,7 +87,7 @@ def _plain(number: Any) -> Any:
 def read_manifest(folder: Location) -> dict[str, Any] | None:
     """The manifest in `folder`, or None if it has none that gpuanom wrote."""
     try:
-        manifest = None if folder.is_web else json.loads((folder / MANIFEST).read())
+        manifest = json.loads((folder / MANIFEST).read())
     except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, UnicodeDecodeError):
         return None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:

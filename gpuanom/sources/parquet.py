@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from gpuanom.core.threads import core_count
 from gpuanom.device import pooled
 from gpuanom.inputs.arrow import is_moment, is_text
 from gpuanom.sources.listing import Listing, Request, SourceFile
-from gpuanom.sources.parquet_file import open_file, parquet_reader, read_footer
+from gpuanom.sources.parquet_file import open_file, parquet_reader
 from gpuanom.sources.source import BATCH_BYTES, Piece, RowGroup, Rows, Source
 
 # A larger piece is streamed through buffers. A smaller one is fetched whole, which is quicker on object storage.
@@ -41,7 +41,7 @@ class ParquetSource(Source):
 
     def describe(self, file: SourceFile) -> tuple[pa.Schema, list[RowGroup]]:
         with open_file(file) as handle:
-            parquet = read_footer(file, handle)
+            parquet = parquet_reader(file, handle)
             schema, footer, paths = parquet.schema_arrow, parquet.metadata, parquet.reader.column_paths
         groups, first_row = [], 0
         for group in map(footer.row_group, range(footer.num_row_groups)):
@@ -54,9 +54,7 @@ class ParquetSource(Source):
     ) -> Iterator[Rows]:
         file, position = piece.file, piece.first_row
         with open_file(file) as handle:
-            if not (slot := self._footer_slot(file.location.path)):
-                slot.append(read_footer(file, handle).metadata)
-            for records in _decode(handle, slot[0], piece, columns, batch_rows, categories, use_threads):
+            for records in self._decode(handle, piece, columns, batch_rows, categories, use_threads):
                 count = len(records)
                 # Checked after the read, so that no row of a newer file gets out. Each remote check is a request.
                 if file.location.is_local or position in (piece.first_row, piece.first_row + piece.n_rows - count):
@@ -65,52 +63,64 @@ class ParquetSource(Source):
                 yield Rows(positions, dict(zip(records.schema.names, records.columns, strict=True)))
                 position += count
 
+    def _open(self, file: SourceFile, handle: pa.NativeFile, **options: Any) -> pq.ParquetFile:
+        slot = self._footer_slot(file.location.path)
+        parquet = parquet_reader(file, handle, slot[0] if slot else None, **options)
+        slot[:] = [parquet.metadata]
+        return parquet
 
-def _decode(
-    handle: pa.NativeFile,
-    footer: pq.FileMetaData,
-    piece: Piece,
-    columns: Sequence[str],
-    batch_rows: int,
-    categories: Collection[str],
-    use_threads: bool,
-) -> Iterator[pa.RecordBatch]:
-    kinds = {name: piece.layout.schema.field(name).type for name in columns}
-    variable = {name for name, kind in kinds.items() if not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind))}
-    dictionaries, stored_bytes = {}, 0
-    for index, path in enumerate(parquet_reader(handle, footer).reader.column_paths if variable else ()):
-        if (name := path[0]) in variable:
-            chunks = [footer.row_group(group).column(index) for group in piece.groups]
-            stored_bytes += sum(chunk.total_uncompressed_size for chunk in chunks)
-            if name in categories and is_text(kinds[name]) and all(map(_suits_a_dictionary, chunks)):
-                dictionaries[name] = index
-    variable -= dictionaries.keys()
-    is_large = 4 * piece.n_rows * len(columns) + stored_bytes > _MOST_BYTES_AT_ONCE
-    parquet = parquet_reader(
-        handle,
-        footer,
-        buffer_bytes=max(1 << 16, min(1 << 20, (1 << 25) // len(columns))) if is_large else 0,
-        prefetch=not (is_large or piece.file.location.is_local),
-        dictionaries=dictionaries.values(),
-    )
-    rows = most_rows = min(batch_rows, len(_COUNTING))
-    if variable:
-        most_rows = max(1, min(most_rows, _MOST_VARIABLE_ROWS, BATCH_BYTES * piece.n_rows // max(stored_bytes, 1)))
-        rows = min(most_rows, _FIRST_VARIABLE_ROWS)
-    # Arrow cannot read a batch across row groups if a nested column has a dictionary inside.
-    has_nested = any(pa.types.is_nested(kinds[name]) for name in variable)
-    for groups in [[group] for group in piece.groups] if has_nested else [piece.groups]:
-        for records in parquet.iter_batches(rows, groups, columns, use_threads):
-            if variable:
-                decoded_bytes = sum(_decoded_bytes(records[name]) for name in variable)
-                rows = max(1, min(most_rows, BATCH_BYTES * len(records) // max(decoded_bytes, 1)))
-                parquet.reader.set_batch_size(rows)
-            yield records
+    def _decode(
+        self,
+        handle: pa.NativeFile,
+        piece: Piece,
+        columns: Sequence[str],
+        most_rows: int,
+        categories: Collection[str],
+        use_threads: bool,
+    ) -> Iterator[pa.RecordBatch]:
+        variable = {name: kind for name, kind in piece.layout.variable_width.items() if name in columns}
+        dictionaries, stored_bytes = [], 0
+        for name, index, chunks in _chunks(self._open(piece.file, handle), piece, set(variable)) if variable else ():
+            stored_bytes += (own_bytes := sum(chunk.total_uncompressed_size for chunk in chunks))
+            # Arrow keeps every distinct value of a row group, and cannot make a dictionary from the delta encodings.
+            is_suitable = own_bytes <= BATCH_BYTES and not any("DELTA" in str(chunk.encodings) for chunk in chunks)
+            if name in categories and is_text(variable[name]) and is_suitable:
+                dictionaries.append(index)
+                del variable[name]
+        is_large = 4 * piece.n_rows * len(columns) + stored_bytes > _MOST_BYTES_AT_ONCE
+        parquet = self._open(
+            piece.file,
+            handle,
+            buffer_bytes=max(1 << 16, min(1 << 20, (1 << 25) // len(columns))) if is_large else 0,
+            prefetch=not (is_large or piece.file.location.is_local),
+            dictionaries=dictionaries,
+        )
+        rows = most_rows = min(most_rows, len(_COUNTING))
+        if variable:
+            most_rows = min(most_rows, _MOST_VARIABLE_ROWS, _rows_that_fit(piece.n_rows, stored_bytes))
+            rows = min(most_rows, _FIRST_VARIABLE_ROWS)
+        # Arrow cannot read a batch across row groups if a nested column has a dictionary inside.
+        has_nested = any(map(pa.types.is_nested, variable.values()))
+        for groups in [[group] for group in piece.groups] if has_nested else [piece.groups]:
+            for records in parquet.iter_batches(rows, groups, columns, use_threads):
+                if variable:
+                    decoded_bytes = sum(_decoded_bytes(records[name]) for name in variable)
+                    rows = min(most_rows, _rows_that_fit(len(records), decoded_bytes))
+                    parquet.reader.set_batch_size(rows)
+                yield records
 
 
-def _suits_a_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Arrow keeps every distinct value of the row group, and cannot make a dictionary from the delta encodings."""
-    return chunk.total_uncompressed_size <= BATCH_BYTES and not any("DELTA" in name for name in chunk.encodings)
+def _chunks(
+    parquet: pq.ParquetFile, piece: Piece, names: set[str]
+) -> Iterator[tuple[str, int, list[pq.ColumnChunkMetaData]]]:
+    """For each leaf of these columns: the column's name, the leaf's index, and its chunks in the piece."""
+    for index, (name, *_) in enumerate(parquet.reader.column_paths):
+        if name in names:
+            yield name, index, [parquet.metadata.row_group(group).column(index) for group in piece.groups]
+
+
+def _rows_that_fit(n_rows: int, their_bytes: int) -> int:
+    return max(1, BATCH_BYTES * n_rows // max(their_bytes, 1))
 
 
 def _decoded_bytes(values: pa.Array) -> int:

@@ -48,18 +48,8 @@ def open_file(file: SourceFile) -> Iterator[pa.NativeFile]:
         raise InputError(f"{location} cannot be read: {location.explain(error)}") from None
 
 
-def read_footer(file: SourceFile, handle: pa.NativeFile) -> pq.ParquetFile:
-    try:
-        return parquet_reader(handle)
-    except (OSError, pa.ArrowException) as error:
-        # Arrow reports a damaged footer as an OSError too, but of no more specific class and with no error number.
-        is_arrows = isinstance(error, pa.ArrowException) or (type(error) is OSError and error.errno is None)
-        if isinstance(error, MemoryError) or not is_arrows:
-            raise
-        raise InputError(f"{file.location} {_why_unreadable(file, error)}") from None
-
-
 def parquet_reader(
+    file: SourceFile,
     handle: pa.NativeFile,
     footer: pq.FileMetaData | None = None,
     *,
@@ -68,15 +58,22 @@ def parquet_reader(
     dictionaries: Collection[int] = (),
 ) -> pq.ParquetFile:
     """Reads through buffers of `buffer_bytes`, or if that is 0, a whole column of a row group at a time."""
-    return pq.ParquetFile(
-        handle,
-        metadata=footer,
-        read_dictionary=list(dictionaries),
-        buffer_size=buffer_bytes,
-        pre_buffer=prefetch,
-        coerce_int96_timestamp_unit="us",  # in nanoseconds, years past 2262 would wrap around
-        page_checksum_verification=True,
-    )
+    try:
+        return pq.ParquetFile(
+            handle,
+            metadata=footer,
+            read_dictionary=list(dictionaries),
+            buffer_size=buffer_bytes,
+            pre_buffer=prefetch,
+            coerce_int96_timestamp_unit="us",  # in nanoseconds, years past 2262 would wrap around
+            page_checksum_verification=True,
+        )
+    except (OSError, pa.ArrowException) as error:
+        # Arrow reports a damaged footer as an OSError too, but of no more specific class and with no error number.
+        is_arrows = isinstance(error, pa.ArrowException) or (type(error) is OSError and error.errno is None)
+        if isinstance(error, MemoryError) or not is_arrows:
+            raise
+        raise InputError(f"{file.location} {_why_unreadable(file, error)}") from None
 
 
 def _why_unreadable(file: SourceFile, error: Exception) -> str:

@@ -107,7 +107,8 @@ class Reader:
 def _feature(values: pa.Array, column: Column) -> pa.Array:
     if column.is_mixed and values.null_count == len(values):
         return pa.nulls(len(values))  # writers give a column without values whatever type they like
-    return values.dictionary_encode() if is_text(values.type) else values
+    may_be_text = column.is_mixed or not column.is_number  # asking Arrow for each type slows down small files
+    return values.dictionary_encode() if may_be_text and is_text(values.type) else values
 
 
 def _carried(values: pa.Array, column: Column, piece: Piece) -> pa.Array:

@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -21,6 +22,7 @@ class Layout:
     schema: pa.Schema  # with the types that `plain` gives
     pandas_index: frozenset[str]
     periods: dict[str, str]  # the frequency of each pandas Period column
+    converted: frozenset[str]  # the columns that `plain` changes
     spelling: dict[str, str] = field(default_factory=dict)  # from the dataset's name for a column to these files' name
 
     @classmethod
@@ -28,10 +30,19 @@ class Layout:
         periods = {stored.name: frequency for stored in schema if (frequency := period_frequency(stored))}
         kinds = {stored.name: type_without_views(stored.type) for stored in schema}
         kinds |= {name: period_starts(pa.array([], pa.int64()), frequency).type for name, frequency in periods.items()}
-        return cls(pa.schema(kinds), pandas_index(schema), periods)
+        converted = frozenset(stored.name for stored in schema if kinds[stored.name] != stored.type)
+        return cls(pa.schema(kinds), pandas_index(schema), periods, converted)
+
+    @cached_property
+    def variable_width(self) -> dict[str, pa.DataType]:
+        """The columns whose values can be of any length, such as text and lists."""
+        kinds = zip(self.schema.names, self.schema.types, strict=True)
+        return {name: kind for name, kind in kinds if not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind))}
 
     def plain(self, stored_name: str, values: pa.Array) -> pa.Array:
         """A column as a source read it, with periods as timestamps and without view types."""
+        if stored_name not in self.converted:
+            return values
         if stored_name in self.periods:
             return period_starts(values, self.periods[stored_name])
         return without_views(values)

@@ -3,9 +3,9 @@
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
-from gpuanom.core.storage import Location
-from gpuanom.errors import InputError
+from gpuanom.core.storage import AccessDeniedError, Location
 
 MARKERS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata": "Iceberg"}  # a subfolder of the table's root
 _ICEBERG_METADATA = re.compile(r"(v\d+|\d+-[\w-]+)(\.gz)?\.metadata\.json(\.gz)?")
@@ -14,19 +14,20 @@ _ICEBERG_METADATA = re.compile(r"(v\d+|\d+-[\w-]+)(\.gz)?\.metadata\.json(\.gz)?
 def table_format(folder: Location) -> str | None:
     """The format of the table whose root is `folder`, or None."""
     for marker, name in MARKERS.items():
-        try:
-            if name != "Iceberg":
-                if (folder / marker).is_folder():
-                    return name
-            elif any(_ICEBERG_METADATA.fullmatch(posixpath.basename(e["name"])) for e in (folder / marker).children()):
-                return name
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            continue
-        except InputError as error:
-            # Credentials are often limited to the input's own folder, which must stay readable with them.
-            if not isinstance(error.__context__, PermissionError):
-                raise
+        files = _names_in(folder / marker)
+        if any(map(_ICEBERG_METADATA.fullmatch, files) if name == "Iceberg" else files):
+            return name
     return None
+
+
+def _names_in(folder: Location) -> list[str]:
+    """Credentials are often limited to the input's own folder, so a refusal above that folder is not an error."""
+    with suppress(AccessDeniedError, PermissionError):  # a folder that cannot be looked up may still be listed
+        if not folder.is_folder():
+            return []
+    with suppress(AccessDeniedError, PermissionError, FileNotFoundError):
+        return [posixpath.basename(entry["name"].rstrip("/")) for entry in folder.children()]
+    return []
 
 
 def folders_above(path: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fsspec.utils import glob_translate
 
-from gpuanom.core.storage import Info, Location
+from gpuanom.core.storage import AccessDeniedError, Info, Location
 from gpuanom.errors import InputError
 from gpuanom.sources.tables import MARKERS
 
@@ -39,15 +39,16 @@ class Walker:
         source = replace(source, path=source.path.rstrip("/") or "/")
         try:
             info, refusal = source.info(), None
-        except (OSError, InputError) as error:
+        except AccessDeniedError as error:
             # Credentials that may list only some folders are refused a look-up of any name that is not a file.
-            if source.is_web or not isinstance(error.__context__, PermissionError):
-                raise _cannot_list(source, error) from None
+            if source.is_web:
+                raise
             info, refusal = None, error
+        except OSError as error:
+            raise _cannot_list(source, error) from None
         if info and info["type"] != "directory":
-            return posixpath.dirname(source.path.partition("?")[0] if source.is_web else source.path), [
-                Found(source.path, source.resolved(), info, is_named=True)
-            ]
+            base = posixpath.dirname(str(source) if source.is_web else source.path)
+            return base, [Found(source.path, source.resolved(), info, is_named=True)]
         is_glob = not info and glob.has_magic(str(source))
         base = posixpath.dirname(re.split(r"[*?\[]", source.path)[0]) if is_glob else source.path
         pattern, top = source.path[len(base) :].strip("/"), replace(source, path=base)
@@ -137,5 +138,5 @@ def _target(link: Location) -> Info:
     return info
 
 
-def _cannot_list(location: Location, error: Exception) -> Exception:
-    return error if isinstance(error, InputError) else InputError(f"Cannot list {location}: {location.explain(error)}")
+def _cannot_list(location: Location, error: OSError) -> InputError:
+    return InputError(f"Cannot list {location}: {location.explain(error)}")

@@ -208,6 +208,12 @@ def test_no_credential_reaches_an_output_or_an_error(form, bucket, server, tmp_p
             assert SECRET not in "".join(traceback.format_exception(caught.value))
 
 
+def test_inspect_shows_a_signed_address_without_its_signature(bucket, server):
+    bucket.fs.chmod(f"{bucket.path}/in/k=1/b", "public-read")
+    shown = run("inspect", f"{server.url}/{bucket.path}/in/k=1/b?Signature={SECRET}")
+    assert "  b: 300 rows" in shown.stdout and SECRET not in shown.stdout + shown.stderr
+
+
 def test_credentials_in_an_s3_url_are_refused_without_being_shown(bucket, storage):
     with pytest.raises(InputError, match=f"^{bucket}/in cannot take credentials"):
         names(f"s3://key:a/{SECRET}@{bucket.path}/in", storage)

@@ -9,7 +9,7 @@ import pytest
 
 from gpuanom.errors import InputError
 from gpuanom.sources import parquet, reading
-from gpuanom.sources.dataset import open_dataset
+from gpuanom.sources.dataset import joined, open_dataset
 from gpuanom.sources.reading import Reader, gathered
 from tests.jobs.lakes import trips, write
 from tests.sources.reading import batches
@@ -36,6 +36,16 @@ def test_long_values_come_in_small_batches(case, role, tmp_path, monkeypatch):
     assert max(sum(getattr(batch, role)[0].nbytes for batch in run) for run in gathered(read, 1 << 17)) < 1_300_000
     assert np.concatenate([batch.positions for batch in read]).tolist() == list(range(3000))
     assert [value for batch in read for value in getattr(batch, role)[0].to_pylist()] == values.to_pylist()
+
+
+def test_distinct_long_texts_in_small_row_groups_are_not_one_dictionary(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "BATCH_BYTES", 100_000)
+    table = pa.table({"v": [f"{row:1000}" for row in range(1000)]})
+    dataset = open_dataset(write(tmp_path, [table], row_group_size=50))
+    before, held = pa.total_allocated_bytes(), []
+    for _ in Reader.of(dataset, ["v"]).batches(joined(dataset.row_groups, 1000)):
+        held.append(pa.total_allocated_bytes() - before)
+    assert max(held) < table.nbytes * 0.8
 
 
 def test_short_text_comes_in_large_batches(tmp_path):
