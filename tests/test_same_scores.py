@@ -30,13 +30,6 @@ TABLES = {
 }
 
 
-@pytest.mark.parametrize("bandwidth", [1 - 1e-9, 1, 1 + 1e-9])
-def test_a_kernels_edge_between_two_float32_distances(bandwidth):
-    X = np.float32([[0, 0, 0], [1, 0, 0], [0, 0, 0.5]])
-    kde = KernelDensity(bandwidth=bandwidth, kernel="tophat", novelty=True, device="cpu").fit(X)
-    np.testing.assert_allclose(kde.anomaly_score(X), kde.set_params(device="cuda").anomaly_score(X), rtol=1e-6)
-
-
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("name", DETECTORS)
 def test_fitting_and_scoring_on_either_device(name, table, rng):

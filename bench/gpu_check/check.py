@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 OUT_OF_TIME = "the time ran out"
 
-_NOTE_CHARACTERS = 1500
+_NOTE_CHARACTERS, _POLLING_SECONDS = 1500, 3
 
 
 class Finished(NamedTuple):
@@ -58,8 +59,11 @@ class Check:
     def save(self) -> None:
         Location.of(self._output).write(json.dumps(self.results, indent=1).encode())
 
-    def run(self, *command: object, **variables: str) -> Finished:
-        """Run a command in the checkout until the step's deadline. A crash or a CUDA fault then costs only that."""
+    def run(self, *command: object, meanwhile: Callable[[], None] = lambda: None, **variables: str) -> Finished:
+        """Run a command in the checkout until the step's deadline. A crash or a CUDA fault then costs only that.
+
+        `meanwhile` is called every few seconds, and once the command has ended.
+        """
         if not self.seconds_left:
             return Finished(None, "")
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -69,9 +73,11 @@ class Check:
                 list(map(str, command)), cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT
             )
             try:
-                status = process.wait(self.seconds_left)
-            except psutil.TimeoutExpired:
                 status = None
+                while status is None and self.seconds_left:
+                    with suppress(psutil.TimeoutExpired):
+                        status = process.wait(min(self.seconds_left, _POLLING_SECONDS))
+                    meanwhile()
             finally:
                 for own in [*process.children(recursive=True), process] if process.is_running() else []:
                     with suppress(psutil.NoSuchProcess):

@@ -16,6 +16,7 @@ from bench.case import FORESTS, Scratch, Workload, scaled_rows, short_count
 from bench.gpu_check.check import FAILED, NOT_RUN, OUT_OF_TIME, PASSED, Check, verdict_on
 from bench.lakes import Lake, lake_of, require_scored
 from bench.report import progress
+from bench.runner import Record
 from gpuanom.core.threads import core_count
 from gpuanom.evaluation.timing import WrongResult, require
 
@@ -74,12 +75,18 @@ def benchmarks(check: Check, globs: list[str]) -> None:
     """The cases behind the GPU targets, beside whichever peers are installed."""
     file = check.folder / "benchmarks.json"
     flags = "--preset", "targets", "--scale", check.scale, "--repeats", 5, "--budget", min(check.scale, 1)
-    finished = check.run(sys.executable, "-m", "bench", "--case", ",".join(globs), *flags, "-o", file)
-    results = json.loads(file.read_text()) if file.exists() else {"planned": ["every case"], "cases": []}
-    check.results["cases"] = results["cases"]
-    for case in results["cases"]:
-        status, note = verdict_on(case["error"]) if "error" in case else (PASSED, "")
-        check.record("benchmarks", case["id"], status, note or " ".join(progress(case).split()[1:]))
+    results: Record = {"planned": ["every case"], "cases": []}
+
+    def record_new_cases() -> None:
+        known = len(results["cases"])
+        results.update(json.loads(file.read_text()) if file.exists() else {})
+        check.results["cases"] = results["cases"]
+        for case in results["cases"][known:]:
+            status, note = verdict_on(case["error"]) if "error" in case else (PASSED, "")
+            check.record("benchmarks", case["id"], status, note or " ".join(progress(case).split()[1:]))
+
+    command = sys.executable, "-m", "bench", "--case", ",".join(globs), *flags, "-o", file
+    finished = check.run(*command, meanwhile=record_new_cases)
     rivals = (rival for case in results["cases"] for rival in case["rivals"] if "error" in rival)
     for (name, error), count in Counter((rival["name"], rival["error"]) for rival in rivals).items():
         check.record("benchmarks", f"comparisons with {name}", NOT_RUN, error, count)

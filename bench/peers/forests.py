@@ -130,7 +130,7 @@ def _pinned_copy(work: Workload, scratch: Scratch) -> Run:
     import cupyx
 
     rows = rows_of(work)
-    pinned, copy = cupyx.empty_like_pinned(rows), cupy.empty(rows.shape, rows.dtype)
+    pinned, copy = cupyx.empty_pinned(rows.shape, rows.dtype), cupy.empty(rows.shape, rows.dtype)
     pinned[:] = rows
 
     def check(result: None) -> None:

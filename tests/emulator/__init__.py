@@ -2,10 +2,11 @@
 
 | part | stands in for |
 |---|---|
-| driver.c | the NVIDIA driver, under the real numba-cuda |
+| driver.c and nvml.c | the NVIDIA driver, under the real numba-cuda and dask-cuda |
 | site/ and arrays.py | CuPy, refusing what CuPy refuses |
 | streams.py | streams and memory, raising `GpuFault` where a real GPU would silently race |
 | kernels.py and cuda.h | the GPU itself: each kernel's own source runs on the CPU |
+| cudf.py | cuDF, for the tests that ask for it |
 | growth.py | the tree-growing kernel, which numba-cuda compiles and launches |
 
 `python -m tests.emulator COMMAND...` runs any command with the emulated GPU present.
@@ -38,11 +39,13 @@ def build_library(source, command, name, check=lambda: None):
 
 def install():
     """Make the emulated GPU present in this process and in those that it starts."""
-    command = ["gcc", "-Wl,-soname,libcuda.so.1", "-xc"]
-    driver = build_library((FOLDER / "driver.c").read_text(), command, "libcuda.so.1")
-    ctypes.CDLL(str(driver))  # from now on the loader finds it by its bare name
+    library_folders = []
+    for file, name in (("driver.c", "libcuda.so.1"), ("nvml.c", "libnvidia-ml.so.1")):
+        library = build_library((FOLDER / file).read_text(), ["gcc", f"-Wl,-soname,{name}", "-xc"], name)
+        ctypes.CDLL(str(library))  # from now on this process finds it by its bare name
+        library_folders.append(library.parent)
     sys.path.insert(0, str(FOLDER / "site"))
-    for variable, folders in (("LD_LIBRARY_PATH", [driver.parent]), ("PYTHONPATH", [FOLDER / "site", ROOT])):
+    for variable, folders in (("LD_LIBRARY_PATH", library_folders), ("PYTHONPATH", [FOLDER / "site", ROOT])):
         os.environ[variable] = os.pathsep.join(map(str, filter(None, [*folders, os.environ.get(variable)])))
 
 

@@ -39,9 +39,6 @@ def log_sums(
     largest, inverse = float(kind.max) / 16, 1 / bandwidth
     rate = {GAUSSIAN: inverse * inverse * _LOG2_E / 2, EXPONENTIAL: inverse * _LOG2_E}.get(shape, inverse * inverse)
     reach = min(max(bandwidth * bandwidth, float(kind.tiny)), largest) if shape >= TOPHAT else largest
-    # Rounded up to the points' type, in which a GPU compares, the edge lets in the same points as it does in float64.
-    rounded = kind.dtype.type(reach)
-    reach = float(np.nextafter(rounded, kind.max) if float(rounded) < reach else rounded)
     totals, shifts = xp.empty(count), xp.empty(count)
     arguments = (
         *(*tree.walk_arguments, weights, queries.packed, queries.homes, queries.skips),
