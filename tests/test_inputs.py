@@ -15,6 +15,7 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gpuanom
 from gpuanom import IsolationForest
 from gpuanom.core.threads import thread_limit
 from gpuanom.detector.batches import map_batches
@@ -126,6 +127,16 @@ def test_cudf_frames_score_and_explain_as_pandas_frames_do(cudf):
     pd.testing.assert_frame_equal(parts.to_pandas(), forest.set_params(device="cpu").explain(frame))
     with pytest.raises(ValueError, match="'c' holds"):
         forest.predict(cudf.DataFrame(frame.assign(c=pd.Timestamp(0))))
+
+
+@pytest.mark.parametrize("where", ["auto", "cpu"])
+def test_a_table_model_takes_cudf_frames(where, cudf, tmp_path):
+    frame = pd.DataFrame(X[:600], columns=NAMES).assign(b=lambda own: pd.to_timedelta(own.b, "s"))
+    frame.to_parquet(tmp_path / "in.parquet")
+    model = gpuanom.fit(tmp_path / "in.parquet", params={"n_estimators": 10}, device=where)
+    on_gpu = cudf.DataFrame(frame)
+    pd.testing.assert_series_equal(model.anomaly_score(on_gpu).to_pandas(), model.anomaly_score(frame))
+    pd.testing.assert_frame_equal(model.explain(on_gpu).to_pandas(), model.explain(frame))
 
 
 def test_weights_on_the_gpu(cudf, gpu):

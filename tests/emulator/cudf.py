@@ -13,7 +13,7 @@ class Index:
 
 
 class _OnDevice:
-    index = property(lambda self: self._host.index)
+    index = property(lambda self: self._host.index, lambda self, index: setattr(self._host, "index", index))
     shape = property(lambda self: self._host.shape)
 
     def __len__(self):
@@ -21,6 +21,9 @@ class _OnDevice:
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a host NumPy array via __array__ is not allowed")
+
+    def copy(self, deep=True):
+        return type(self)(self._host.copy(deep))
 
     def to_pandas(self):
         return self._host
@@ -74,3 +77,7 @@ class DataFrame(_OnDevice):
 
     def items(self):
         return ((label, self[label]) for label in self.columns)
+
+
+def concat(objs, axis=0):
+    return DataFrame(pd.concat([part.to_pandas() for part in objs], axis=axis))
