@@ -33,7 +33,7 @@ def test_fit_score_and_inspect(lake, tmp_path):
     assert "A finished job" in said("inspect", out)
     described = said("inspect", lake)
     assert "3 files" in described and "900 rows" in described
-    assert re.search(r"\[red\]\\x1b\[2J +string +not scored: text", described)
+    assert re.search(r"\[red\]\\x1b\[2J +string +scored as a category", described)
 
 
 def test_the_demo_finds_what_it_planted_and_spares_a_real_job(lake, tmp_path):

@@ -16,7 +16,8 @@ def evaluate(
         list[str] | None, Option(metavar="A,B", help="The labels that mark an anomaly, if not 1, true or -1.")
     ] = None,
     detectors: Annotated[
-        list[str] | None, Option("--detector", metavar="A,B", help="Of iforest, eif, lof, kde, glosh and knn (all).")
+        list[str] | None,
+        Option("--detector", metavar="A,B", help="Try these alone and together (default: each of the six)."),
     ] = None,
     sweep: Annotated[list[str] | None, Option(metavar="NAME=V1,V2", help="Try each value of a parameter.")] = None,
     seeds: Annotated[int, Option(metavar="N", help="Run this many seeds, from --seed up.")] = 3,
@@ -29,6 +30,8 @@ def evaluate(
     params: o.Params = None,
     columns: o.Columns = None,
     exclude: o.Exclude = None,
+    categorical: o.Categorical = None,
+    by: o.By = None,
     contamination: o.Contamination = None,
     seed: o.Seed = None,
     reference_rows: o.ReferenceRows = None,
@@ -41,7 +44,6 @@ def evaluate(
     from gpuanom.cli.summary import say
     from gpuanom.core.storage import Location
     from gpuanom.findings.spreadsheet import write_csv
-    from gpuanom.jobs.executors.threads import limited_threads
 
     if plot:
         from gpuanom.evaluation.plot import picture_format
@@ -49,12 +51,13 @@ def evaluate(
         picture_format(plot)
     if csv and not csv.lower().endswith(".csv"):  # A mistyped name must not replace an input.
         raise BadParameter(f"{csv} does not end in .csv.", param_hint="--csv")
-    with limited_threads(threads, fitting.get("params")):
-        evaluation = gpuanom.evaluate(
-            inputs, label, detectors=o.names(detectors), seeds=seeds, sweep=_sweep(sweep or []), recall=recall,
-            anomaly_value=o.names(anomaly_value), max_rows=max_rows and o.value_of(max_rows), where=where,
-            device=device, storage_options=storage, progress=True, **fitting,
-        )  # fmt: skip
+    alone = o.names(detectors) or []
+    together = [alone] if len(alone) > 1 and not sweep else []
+    evaluation = gpuanom.evaluate(
+        inputs, label, detectors=[*alone, *together], seeds=seeds, sweep=_sweep(sweep or []), recall=recall,
+        anomaly_value=o.names(anomaly_value), max_rows=max_rows and o.value_of(max_rows), where=where,
+        device=device, threads=threads, storage_options=storage, progress=True, **fitting,
+    )  # fmt: skip
     for line in evaluation.lines():
         say(with_flags(line))
     if csv:

@@ -18,6 +18,8 @@ def inspect(
     where: o.Where = None,
     columns: o.Columns = None,
     exclude: o.Exclude = None,
+    categorical: o.Categorical = None,
+    by: o.By = None,
     storage_options: o.StorageOptions = None,
 ) -> None:
     """Describe a dataset and what a job would do with each column, a model file, or a job's output."""
@@ -51,9 +53,12 @@ def _show_dataset(inputs: list[str], storage: dict[str, Any], where: str | None,
     from rich.table import Table
 
     from gpuanom.cli.summary import plural, say
+    from gpuanom.jobs.columns import read_sample, schema_of
+    from gpuanom.jobs.executors.threads import Executor
     from gpuanom.jobs.progress import printable
-    from gpuanom.jobs.roles import FEATURE, choose_roles
+    from gpuanom.model.fields import leaves
     from gpuanom.model.options import FitOptions
+    from gpuanom.model.roles import describe_role
     from gpuanom.sources.dataset import open_dataset
 
     dataset = open_dataset(inputs, storage, where)
@@ -68,7 +73,7 @@ def _show_dataset(inputs: list[str], storage: dict[str, Any], where: str | None,
         for line in lines[:_FILES_SHOWN] + [f"and {len(lines) - _FILES_SHOWN:,} more"] * (len(lines) > _FILES_SHOWN):
             say(f"  {line}")
     table = Table("column", "type", "use", box=None)
-    for name, role in choose_roles(dataset, FitOptions(**fitting)).items():
-        use = role if role == FEATURE else f"not scored: {role}"
-        table.add_row(printable(name), printable(str(dataset.columns[name].type)), use)
+    roles = read_sample(dataset, FitOptions(**fitting), Executor()).roles
+    for field, kind in leaves(schema_of(dataset)):
+        table.add_row(printable(field.name), printable(str(kind)), printable(describe_role(roles[field.name])))
     Console().print(table)

@@ -22,6 +22,8 @@ def score(
     params: o.Params = None,
     columns: o.Columns = None,
     exclude: o.Exclude = None,
+    categorical: o.Categorical = None,
+    by: o.By = None,
     contamination: o.Contamination = None,
     seed: o.Seed = None,
     reference_rows: o.ReferenceRows = None,
@@ -49,6 +51,8 @@ def fit(
     params: o.Params = None,
     columns: o.Columns = None,
     exclude: o.Exclude = None,
+    categorical: o.Categorical = None,
+    by: o.By = None,
     contamination: o.Contamination = None,
     seed: o.Seed = None,
     reference_rows: o.ReferenceRows = None,
@@ -61,13 +65,14 @@ def fit(
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
     from gpuanom.cli.summary import say, show_model
     from gpuanom.core.model_file import writable
-    from gpuanom.jobs.executors.threads import limited_threads
     from gpuanom.jobs.progress import ProgressBar
 
     writable(output, storage)
-    with limited_threads(threads, fitting.get("params")), ProgressBar() as bar:
+    with ProgressBar() as bar:
         bar.stage("Fitting")
-        model = gpuanom.fit(inputs, where=where, storage_options=storage, **o.placement(device, cluster), **fitting)
+        model = gpuanom.fit(
+            inputs, where=where, storage_options=storage, threads=threads, **o.placement(device, cluster), **fitting
+        )
     model.save(output, storage)
     show_model(model)
     say(f"Wrote {output}")

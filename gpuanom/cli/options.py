@@ -18,10 +18,12 @@ def _fitting(metavar: str, text: str, *names: str) -> Any:
     return Option(*names, metavar=metavar, help=text, rich_help_panel=_FITTING)
 
 
-Detector = Annotated[str | None, _fitting("NAME", "iforest (the default), eif, lof, kde, glosh or knn.")]
+Detector = Annotated[list[str] | None, _fitting("A,B", "One or more of iforest (default), eif, lof, kde, glosh, knn.")]
 Params = Annotated[list[str] | None, _fitting("NAME=VALUE", "A parameter of the detector.", "--param")]
 Columns = Annotated[list[str] | None, _fitting("A,B", "Score exactly these columns (names or globs).")]
 Exclude = Annotated[list[str] | None, _fitting("GLOB", "Do not score these columns.")]
+Categorical = Annotated[list[str] | None, _fitting("A,B", "Score these columns as categories, as text is.")]
+By = Annotated[list[str] | None, _fitting("KEY,KEY", "Judge each row against its group, as in device,hour(ts).")]
 Contamination = Annotated[str | None, _fitting("SHARE", "The share of rows to flag (0.01 by default), or auto.")]
 Seed = Annotated[int | None, _fitting("N", "Decides the sample and the trees (0 by default).")]
 ReferenceRows = Annotated[str | None, _fitting("N|all", "Rows that a neighbour detector compares with (262144).")]
@@ -70,6 +72,6 @@ def names(texts: list[str] | None) -> list[str] | None:
 
 def fit_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """The model options that a command was given, as the keywords of `gpuanom.fit`."""
-    parsers: dict[str, Any] = {"detector": str, "params": pairs, "columns": names, "exclude": names, "seed": int}
-    parsers |= {"contamination": value_of, "reference_rows": value_of, "pca": int}
+    parsers: dict[str, Any] = {"detector": names, "params": pairs, "columns": names, "exclude": names, "seed": int}
+    parsers |= {"contamination": value_of, "reference_rows": value_of, "pca": int, "categorical": names, "by": names}
     return {name: parse(arguments[name]) for name, parse in parsers.items() if arguments.get(name) not in (None, [])}

@@ -23,7 +23,11 @@ def show_model(model: Any) -> None:
         say(f"A fitted {' '.join(repr(model).split())} for {plural(model.n_features_in_, 'column')}.")
         say(f"Threshold: anomaly score {-model.offset_:.6g}.")
         return
-    say(f"A table model: {' '.join(repr(model.detector).split())}, fitted on {plural(model.sample_rows, 'row')}.")
+    detectors = " and ".join(" ".join(repr(detector).split()) for detector in model.detectors) or "category rarity"
+    say(f"A table model: {detectors}, fitted on {plural(model.sample_rows, 'row')}.")
+    if groups := model.groups:
+        count = int((groups.depths == len(groups.keys)).sum())
+        say(f"Rows are judged within {plural(count, 'group')} of {', '.join(k.name for k in groups.keys)}.")
     say(f"Threshold: anomaly score {model.threshold:.6g}, which flags {model.expected_share:.2%} of those rows.")
     Console().print(roles_table(model.roles))
 
@@ -47,6 +51,8 @@ def show_job(result: ScoreResult) -> None:
     say(f"Flagged {plural(result.flagged, 'row')} ({share:.2%}) above {result.model.threshold:.4g}.")
     if rows["unscored"]:
         say(f"{plural(rows['unscored'], 'row')} had every feature missing and got a null score.")
+    if unseen := rows.get("in_unseen_groups"):
+        say(f"Judged by a wider group, because the model never saw their own: {plural(unseen, 'row')}.")
     if manifest["moved_columns"]:
         say(f"That is far more than the {result.model.expected_share:.2%} at fitting. These columns moved:")
     for moved in manifest["moved_columns"]:

@@ -155,7 +155,7 @@ class Estimator(BaseEstimator, ABC):
         kind = type(self)
         return (
             object.__new__,
-            (_PublicClass(kind.__name__) if kind is self._own_class() else kind,),
+            (PublicClass(kind.__name__) if kind is self._own_class() else kind,),
             self.__getstate__(),
         )
 
@@ -175,7 +175,7 @@ class Estimator(BaseEstimator, ABC):
         self.__dict__.update({name: value for name, value in state.items() if name != _PICKLED_MODEL})
 
 
-class _PublicClass:
+class PublicClass:
     """Unpickles as the class `gpuanom.<name>`, where pickle itself would name the module that defines it."""
 
     def __init__(self, name: str) -> None:

@@ -18,17 +18,17 @@ from gpuanom.errors import InputError
 from gpuanom.evaluation.labels import read_labels
 from gpuanom.evaluation.metrics import measure
 from gpuanom.evaluation.results import Evaluation, Run, Trial
-from gpuanom.jobs.executors.threads import Executor
-from gpuanom.jobs.fit import fit_sample
+from gpuanom.jobs.columns import Sample, read_sample
+from gpuanom.jobs.executors.threads import Executor, limited_threads
+from gpuanom.jobs.groups import sample_groups
 from gpuanom.jobs.progress import Progress
-from gpuanom.jobs.roles import choose_roles, features_of, without_empty_columns
-from gpuanom.jobs.sample import sample_positions, sample_rows, take_from_chunks
+from gpuanom.jobs.sample import sample_positions, take_from_chunks
 from gpuanom.model.catalog import DETECTORS
-from gpuanom.model.columns import Columns
+from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import NEIGHBOR_OPTIONS, SAMPLE_ROWS, FitOptions, takes
+from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, open_dataset
 from gpuanom.sources.listing import Inputs
-from gpuanom.sources.reading import Reader
 
 _MOST_CELLS, _FEWEST_ROWS = 1 << 25, 1 << 14
 _WARM_UP_ROWS = 1000
@@ -39,22 +39,25 @@ def evaluate(
     inputs: Inputs,
     label: str,
     *,
-    detectors: str | Sequence[str] | None = None,
+    detectors: str | Sequence[str | Sequence[str]] | None = None,
     seeds: int = 3,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     anomaly_value: Any = None,
     recall: float = 0.8,
     max_rows: int | str | None = None,
-    detector: str | None = None,
+    detector: str | Sequence[str] | None = None,
     params: Mapping[str, Any] | None = None,
     columns: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
+    categorical: str | Sequence[str] | None = None,
+    by: str | Sequence[str] | None = None,
     contamination: float | str = 0.01,
     seed: int = 0,
     reference_rows: int | str | None = None,
     pca: int | None = None,
     where: str | None = None,
     device: str = "auto",
+    threads: int | None = None,
     storage_options: dict[str, Any] | None = None,
     progress: Progress | bool = False,
 ) -> Evaluation:
@@ -67,6 +70,7 @@ def evaluate(
     label : str
         The column of labels, which is never a feature. A row whose label is null is scored but not measured.
     detectors : list of str, optional
+        The detectors to compare; an entry that is itself a list is one model that combines them.
         By default all six, or with a sweep those that have the swept parameter.
     seeds : int, default=3
         How many seeds to run, from `seed` up.
@@ -78,11 +82,11 @@ def evaluate(
         The recall at which to give the precision.
     max_rows : int or "all", optional
         A larger table is sampled. By default 262,144, and fewer if there are over 128 features.
-    detector : str, optional
-        Another way to name one of `detectors`.
-    params, columns, exclude, contamination, seed, reference_rows, pca : optional
+    detector : str or list of str, optional
+        One detector or one combination, as for `fit`, in place of `detectors`.
+    params, columns, exclude, categorical, by, contamination, seed, reference_rows, pca : optional
         As for `fit`. Each goes to the detectors that take it.
-    where, device, storage_options : optional
+    where, device, threads, storage_options : optional
         As for `fit`.
     progress : bool, default=False
         Whether to show the progress.
@@ -107,25 +111,26 @@ def evaluate(
         raise InputError(f"`recall` must be above 0 and at most 1, not {recall!r}.")
     if not (max_rows in (None, "all") or (isinstance(max_rows, Integral) and int(max_rows) > 1)):
         raise InputError(f"`max_rows` must be a whole number above 1, or all, not {max_rows!r}.")
-    plan = _plan(as_names(detectors or detector), given, sweep or {})
+    entries = [detector] if detector and not detectors else [detectors] if isinstance(detectors, str) else detectors
+    plan = _plan([",".join(as_names(entry) or ()) for entry in entries or ()], given, sweep or {})
     shared = plan[0][0]
     anomalous = anomaly_value if anomaly_value is None or isinstance(anomaly_value, list | tuple) else [anomaly_value]
-    with Progress.of(progress) as shown:
+    with limited_threads(threads, params), Progress.of(progress) as shown:
         shown.stage("Reading")
         table = _Labelled.read(open_dataset(inputs, storage_options, where), label, anomalous, shared, max_rows)
-        shown.columns(table.roles)
+        shown.columns(table.sample.roles)
         trials = []
         for index, (fitting, setting) in enumerate(plan):
-            trials.append(Trial(fitting.detector, setting, []))
-            shown.stage(f"Evaluating {fitting.detector} ({index + 1} of {len(plan)})")
+            trials.append(Trial(fitting.name, setting, []))
+            shown.stage(f"Evaluating {fitting.name} ({index + 1} of {len(plan)})")
             trials[-1].runs.extend(table.runs(fitting, int(seeds), device, float(recall)))
     notes = table.notes + _notes_on_runs(trials, shared, int(seeds))
     anomalies = int(table.is_anomaly.sum())
-    return Evaluation(trials, len(table.is_anomaly), anomalies, features_of(table.roles), float(recall), notes)
+    return Evaluation(trials, len(table.is_anomaly), anomalies, table.sample.columns.features, float(recall), notes)
 
 
 def _plan(
-    chosen: list[str] | None, given: dict[str, Any], sweep: Mapping[str, Iterable[Any]]
+    chosen: list[str], given: dict[str, Any], sweep: Mapping[str, Iterable[Any]]
 ) -> list[tuple[FitOptions, dict[str, Any]]]:
     """The options of each trial, all checked before any row is read, and its part in the sweep."""
     if len(sweep) > 1:
@@ -145,7 +150,7 @@ def _plan(
     for detector in detectors:
         own = {name: value for name, value in given.items() if name not in NEIGHBOR_OPTIONS or takes(detector, name)}
         own |= {"detector": detector, "params": {name: params[name] for name in params if takes(detector, name)}}
-        for setting in settings if sweep and detector in swept else [{}]:
+        for setting in settings if sweep and all(takes(detector, name) for name in sweep) else [{}]:
             is_option = setting.keys() & {"contamination", *NEIGHBOR_OPTIONS}
             plan.append((FitOptions(**own | (setting if is_option else {"params": own["params"] | setting})), setting))
     return plan
@@ -159,8 +164,8 @@ def _plain(value: Any) -> Any:
 class _Labelled:
     """The rows to measure on, read once."""
 
-    chunks: list[pa.RecordBatch]
-    roles: dict[str, str]
+    sample: Sample
+    groups: GroupSample | None
     is_known: np.ndarray
     is_anomaly: np.ndarray  # of the rows whose label is known
     notes: list[str]
@@ -170,39 +175,46 @@ class _Labelled:
         cls, dataset: Dataset, label: str, anomalous: Sequence[Any] | None, options: FitOptions, max_rows: Any
     ) -> "_Labelled":
         label = dataset.match(label, "`label`")
-        if label.casefold() in (name.casefold() for name in as_names(options.columns) or ()):
-            raise InputError(f"`columns` names the label {label!r}, which cannot be a feature.")
-        roles = choose_roles(dataset, replace(options, exclude=[*(as_names(options.exclude) or ()), label]))
-        features = features_of(roles := roles | {label: "the label"})
-        size = max_rows or min(SAMPLE_ROWS, max(_FEWEST_ROWS, _MOST_CELLS // len(features)))
-        reader = Reader.of(dataset, features, [label])
-        chunks, carried = sample_rows(dataset, reader, None if size == "all" else int(size), options.seed, Executor())
-        roles = without_empty_columns(chunks, roles, options, dataset)
-        X = Columns(features_of(roles)).encode(chunks, CPU).numbers
-        is_known, is_anomaly = read_labels(carried[0], label, anomalous)
+        for option in ("columns", "categorical", "by"):
+            if label.casefold() in (name.casefold() for name in as_names(getattr(options, option)) or ()):
+                raise InputError(f"`{option}` names the label {label!r}, which cannot be a feature.")
+        sizes: list[int | None] = []
+
+        def size_for(n_features: int) -> int | None:
+            default = min(SAMPLE_ROWS, max(_FEWEST_ROWS, _MOST_CELLS // n_features))
+            sizes.append(None if max_rows == "all" else int(max_rows or default))
+            return sizes[-1]
+
+        unlabelled = replace(options, exclude=[*(as_names(options.exclude) or ()), label])
+        sample = read_sample(dataset, unlabelled, Executor(), size_for, [label])
+        sample.roles[label] = "the label"
+        rows = sample.columns.encode(sample.chunks, CPU)
+        X, (is_known, is_anomaly) = rows.numbers, read_labels(sample.carried[0], label, anomalous)
         notes = []
-        if len(X) == size < dataset.n_rows:
+        if sizes[-1] == len(X) < dataset.n_rows:
             among = "those that `where` keeps" if dataset.where else f"the {dataset.n_rows:,}"
             notes.append(f"The rows are a random sample of {among}; `max_rows` changes its size.")
         if unknown := len(X) - len(is_anomaly):
             notes.append(f"Fitted and scored, but not measured: {plural(unknown, 'row')} without a label.")
         if is_anomaly.sum() < _FEW_ANOMALIES:
             notes.append("With so few anomalies, a small difference between detectors means little.")
-        for name, values in zip(features_of(roles), X.T, strict=True):
+        for name, values in zip(sample.columns.features, [*X.T, *rows.codes], strict=True):
             if _repeats_labels(values[is_known], is_anomaly):
                 notes.append(f"The feature {name} repeats the label. If it was made from it, `exclude` it.")
-        return cls(chunks, roles, is_known, is_anomaly, notes)
+        return cls(sample, sample_groups(dataset, sample, options.seed, Executor()), is_known, is_anomaly, notes)
 
     def runs(self, options: FitOptions, seeds: int, device: str, recall: float) -> list[Run]:
-        size, count = options.sample_size(len(features_of(self.roles))), len(self.is_known)
-        is_random = not takes(options.detector, "reference_rows") or (size is not None and size < count)
+        size, count = options.sample_size(len(self.sample.columns.features)), len(self.is_known)
+        is_random = options.takes("max_samples") or (size is not None and size < count)
         # Loading compiled code would count against whichever detector came first.
         with suppress(InputError), warnings.catch_warnings(action="ignore"):
-            self._scores(take_from_chunks(self.chunks, np.arange(min(count, _WARM_UP_ROWS))), options, size, device)
+            self._scores(
+                take_from_chunks(self.sample.chunks, np.arange(min(count, _WARM_UP_ROWS))), options, size, device
+            )
         runs = []
         for seed in range(options.seed, options.seed + (seeds if is_random else 1)):
             start = time.perf_counter()
-            scores, threshold = self._scores(self.chunks, replace(options, seed=seed), size, device)
+            scores, threshold = self._scores(self.sample.chunks, replace(options, seed=seed), size, device)
             seconds = time.perf_counter() - start
             metrics, curve = measure(self.is_anomaly, scores[self.is_known], threshold, recall)
             runs.append(Run(seed, metrics, seconds, curve))
@@ -214,7 +226,9 @@ class _Labelled:
         """A job's own, so a neighbour detector leaves each row out of its own neighbourhood."""
         count = sum(map(len, chunks))
         sample = take_from_chunks(chunks, sample_positions(count, size, options.seed))
-        model = fit_sample(sample, self.roles, options, device, Executor())
+        model = TableModel.fit(
+            sample, self.sample.columns, self.sample.roles, self.groups, options, device, Executor().spreading
+        )
         chosen = model.device_for(count)
         return model.score_batch(model.encode(chunks, chosen), chosen), model.threshold
 

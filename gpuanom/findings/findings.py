@@ -1,6 +1,6 @@
 """A job's findings: its top rows with their reasons, groups and hints."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -10,9 +10,7 @@ import pyarrow as pa
 
 from gpuanom.findings.places import Places
 from gpuanom.findings.triage import Group, Kind, TopRow, group_rows, hint_of
-from gpuanom.model.reasons import Feature, reasons_of
-
-_CELLS_AT_ONCE = 1 << 21
+from gpuanom.model.reasons import Feature, Reason
 
 
 @dataclass(frozen=True)
@@ -25,15 +23,15 @@ class Findings:
 
     @classmethod
     def of(
-        cls, top: pa.Table, values: np.ndarray, file_indices: np.ndarray, explain: Callable[[np.ndarray], np.ndarray],
-        features: Sequence[Feature], places: Places,
-    ) -> Self:  # fmt: skip
-        """`values` holds the features of the `top` rows, and `explain` gives the contributions of some of them."""
-        step = max(1, _CELLS_AT_ONCE // len(features))
-        parts = (values[start : start + step] for start in range(0, len(values), step))
-        reasons = [row for part in parts for row in reasons_of(part, explain(part), features)]
+        cls,
+        top: pa.Table,
+        reasons: list[list[Reason]],
+        file_indices: np.ndarray,
+        features: Sequence[Feature],
+        places: Places,
+    ) -> Self:
         rows = list(map(TopRow, reasons, file_indices.tolist(), top["is_anomaly"].to_pylist()))
-        return cls(top, features, places, rows, group_rows(rows, features, places))
+        return cls(top, features, places, rows, group_rows(rows, places))
 
     @cached_property
     def group_of_row(self) -> dict[int, Group]:

@@ -43,7 +43,7 @@ def render_page(findings: Findings, histograms: Histograms, manifest: dict[str, 
     sections = [_section(kind, findings) for kind in Kind]
     examples = {index for section in sections for group in section.groups for index in _examples(group)}
     shown = sorted(examples.union(range(min(len(findings.rows), _LEADING_ROWS))))
-    cited = Counter(reason.feature.name for row in findings.rows if row.is_flagged for reason in row.reasons)
+    cited = Counter(reason.name for row in findings.rows if row.is_flagged for reason in row.reasons)
     columns = _row_columns(findings, shown, names)
     low, high = histograms.score_range.tolist()
     places, told = findings.places, {group.evidence for section in sections for group in section.groups}
@@ -104,7 +104,7 @@ def _crowding(findings: Findings, n_flagged: int) -> Group | None:
 
 def _leading_features(findings: Findings, histograms: Histograms, cited: Counter[str]) -> list[int]:
     """Those that reasons name most, then those whose flagged and normal values differ most."""
-    normal, flagged = (counts / max(counts[0].sum(), 1) for counts in (histograms.normal, histograms.flagged))
+    normal, flagged = (counts / max(counts[:1].sum(), 1) for counts in (histograms.normal, histograms.flagged))
     differences = np.abs(normal - flagged).sum(axis=1)
     order = np.lexsort((-differences, [-cited[feature.name] for feature in findings.features]))
     return [at for at in order[:_MOST_CHARTS].tolist() if flagged.any() and differences[at]]
@@ -112,7 +112,7 @@ def _leading_features(findings: Findings, histograms: Histograms, cited: Counter
 
 def _row_columns(findings: Findings, shown: list[int], names: dict[str, str]) -> list[str]:
     """Those that the shown rows' reasons name most come first, so that they show without scrolling."""
-    cited = Counter(reason.feature.name for index in shown for reason in findings.rows[index].reasons)
+    cited = Counter(reason.name for index in shown for reason in findings.rows[index].reasons)
     return sorted(names, key=lambda name: -cited[name])[:_MOST_ROW_COLUMNS]
 
 
@@ -122,7 +122,7 @@ def _rows(findings: Findings, shown: list[int], names: dict[str, str]) -> dict[i
     rows = top.select(["rank", "anomaly_score", "is_anomaly", "source_file", "source_row"]).to_pylist()
     for at, (index, row) in enumerate(zip(shown, rows, strict=True)):
         reasons = findings.rows[index].reasons
-        cited = {reason.feature.name for reason in reasons}
+        cited = {reason.name for reason in reasons}
         row["cells"] = [(own[at], name in cited) for name, own in texts.items()]
         row |= {"reasons": reasons, "group": findings.group_of_row.get(index)}
     return dict(zip(shown, rows, strict=True))
@@ -139,11 +139,15 @@ def _columns(
 ) -> list[dict[str, Any]]:
     """Scored columns first, those that reasons name most at their head."""
     features, rows = {feature.name: feature for feature in findings.features}, manifest["rows"]
-    normal_weight = (rows["written"] - rows["flagged"]) / max(histograms.normal[0].sum(), 1)
+    normal_weight = (rows["written"] - rows["flagged"]) / max(histograms.normal[:1].sum(), 1)
     shares = (histograms.flagged + histograms.normal * normal_weight) / max(rows["written"], 1)
     columns = []
     for name in sorted(names, key=lambda name: (name not in features, -cited[name]))[:_MOST_LISTED_COLUMNS]:
-        column = {"name": name, "role": manifest["columns"][name], "type": findings.top.field(names[name]).type}
+        column = {
+            "name": name,
+            "role": manifest["columns"].get(name, "a struct"),
+            "type": findings.top.field(names[name]).type,
+        }
         if feature := features.get(name):
             column |= {"missing": shares[feature.index, MISSING], "cited": cited[name]}
         columns.append(column | {"feature": feature})

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from gpuanom.core.text import number, percent
 from gpuanom.findings.places import Places, Suspect
-from gpuanom.model.reasons import FAR_FENCES, Feature, Reason
+from gpuanom.model.reasons import Feature, Reason
 
-FEWEST_REPEATS = 3
+FEWEST_REPEATS, FAR_FENCES = 3, 2
 VARIANTS = "variants of other patterns"
 _DOMINATED = 0.5  # a second reason below this weight leaves the first to describe the row
 _NINES = re.compile(r"-?9{3,}(\.(9+|25))?")
@@ -45,13 +45,13 @@ class Group:
 _Trait = tuple[int, str]
 
 
-def group_rows(rows: Sequence[TopRow], features: Sequence[Feature], places: Places) -> list[Group]:
+def group_rows(rows: Sequence[TopRow], places: Places) -> list[Group]:
     """No row is in two groups. One that is not flagged is only grouped for a doubtful value."""
     groups: list[Group] = []
     left = dict(enumerate(rows))
     # A bad batch explains its own wild values, but not a sentinel, so the order matters.
     for rule in (_infinities, _sentinels, _artefacts, _far_values, _negatives, _patterns, _isolated):
-        for group in list(rule(_Rows(left, len(rows), features, places))):
+        for group in list(rule(_Rows(left, len(rows), places))):
             groups.append(group)
             for index in group.rows:
                 del left[index]
@@ -70,16 +70,16 @@ class _Rows(NamedTuple):
 
     left: dict[int, TopRow]  # those that no earlier rule took
     n_top: int
-    features: Sequence[Feature]
     places: Places
 
 
-def _first_reasons(rows: _Rows, test: Callable[[Reason], bool]) -> dict[Feature, dict[int, float]]:
+def _first_reasons(rows: _Rows, test: Callable[[Reason], bool]) -> dict[Feature, dict[int, Reason]]:
     """By feature, the rows whose first reason to pass `test` is in it, and their values."""
-    found: dict[Feature, dict[int, float]] = defaultdict(dict)
+    found: dict[Feature, dict[int, Reason]] = defaultdict(dict)
     for index, row in rows.left.items():
-        if reason := next(filter(test, row.reasons), None):
-            found[reason.feature][index] = reason.value
+        reason = next((own for own in row.reasons if own.feature and test(own)), None)
+        if reason and reason.feature:
+            found[reason.feature][index] = reason
     return found
 
 
@@ -89,21 +89,24 @@ def _infinities(rows: _Rows) -> Iterator[Group]:
         yield Group(Kind.MEASUREMENT, f"infinite {feature.name}", evidence, list(values))
 
 
-def _could_be_a_sentinel(feature: Feature, value: float) -> bool:
-    if feature.fences_out(value) >= FAR_FENCES:
-        return True
+def _could_be_a_sentinel(reason: Reason) -> bool:
+    feature, value = reason.feature, reason.value
+    if feature is None or reason.fences_out >= FAR_FENCES:
+        return feature is not None
     # A sentinel in more than 5% of rows moves the fence and the usual range out to itself.
     is_outermost = value <= feature.low or value >= feature.high
     return is_outermost and (value in _INTEGER_LIMITS or bool(_NINES.fullmatch(f"{value:.7g}")))
 
 
 def _sentinels(rows: _Rows) -> Iterator[Group]:
-    counts = Counter(reason[:2] for row in rows.left.values() for reason in row.reasons)
-    repeated = {pair for pair, count in counts.items() if count >= FEWEST_REPEATS and _could_be_a_sentinel(*pair)}
-    for feature, values in _first_reasons(rows, lambda reason: reason[:2] in repeated).items():
+    counts = Counter((own.feature, own.value) for row in rows.left.values() for own in row.reasons)
+    repeated = _first_reasons(
+        rows, lambda own: counts[own.feature, own.value] >= FEWEST_REPEATS and _could_be_a_sentinel(own)
+    )
+    for feature, values in repeated.items():
         holders = defaultdict(list)
-        for index, value in values.items():
-            holders[value].append(index)
+        for index, reason in values.items():
+            holders[reason.value].append(index)
         for value, own in holders.items():
             name, text = feature.name, feature.exactly(value)
             evidence = f"{name} is exactly {text} in {counts[feature, value]:,} top rows, like a code for no reading"
@@ -111,7 +114,7 @@ def _sentinels(rows: _Rows) -> Iterator[Group]:
 
 
 def _suspect_place(row: TopRow, places: Places) -> Suspect | None:
-    blames_a_gap = any(math.isnan(reason.value) for reason in row.reasons)
+    blames_a_gap = any(reason.is_missing for reason in row.reasons)
     for suspects, applies in ((places.with_many_flagged, True), (places.with_many_missing, blames_a_gap)):
         if row.is_flagged and applies and suspects.of_file[row.file_index] >= 0:
             return suspects.places[suspects.of_file[row.file_index]]
@@ -128,15 +131,17 @@ def _artefacts(rows: _Rows) -> Iterator[Group]:
 
 
 def _far_values(rows: _Rows) -> Iterator[Group]:
-    for feature, values in _first_reasons(rows, lambda own: own.feature.fences_out(own.value) >= FAR_FENCES).items():
-        multiples = [feature.fences_out(value) for value in values.values()]
+    for feature, values in _first_reasons(rows, lambda own: own.fences_out >= FAR_FENCES).items():
+        multiples = [reason.fences_out for reason in values.values()]
         times = " to ".join(dict.fromkeys(number(pick(multiples), 2) for pick in (min, max)))
         evidence = f"{feature.name} is {times} times as far from its median as any ordinary value"
         yield Group(Kind.MEASUREMENT, f"extreme {feature.name}", evidence, list(values))
 
 
 def _negatives(rows: _Rows) -> Iterator[Group]:
-    for feature, values in _first_reasons(rows, lambda own: own.value < 0 and own.feature.is_rarely_negative).items():
+    for feature, values in _first_reasons(
+        rows, lambda own: own.value < 0 and bool(own.feature and own.feature.is_rarely_negative)
+    ).items():
         others = f"only {percent(feature.negative_share)}" if feature.negative_share else "none"
         evidence = f"{feature.name} is negative, as {others} of its sampled values are"
         yield Group(Kind.MEASUREMENT, f"negative {feature.name}", evidence, list(values))
@@ -144,7 +149,7 @@ def _negatives(rows: _Rows) -> Iterator[Group]:
 
 def _descriptions(reasons: list[Reason]) -> Iterator[tuple[_Trait, ...]]:
     """The leading reason with each other one, and alone if it dominates."""
-    leading, *others = ((reason.feature.index, reason.feature.direction(reason.value)) for reason in reasons)
+    leading, *others = ((reason.index, reason.trait) for reason in reasons)
     if not others or reasons[1].weight < _DOMINATED:
         yield (leading,)
     for other in others:
@@ -166,7 +171,7 @@ def _patterns(rows: _Rows) -> Iterator[Group]:
             heapq.heappush(queue, (-len(own), traits))
             continue
         taken.update(own)
-        title = " and ".join(f"{side} {rows.features[at].name}" for at, side in traits)
+        title = " and ".join(trait for _, trait in traits)
         yield Group(Kind.PATTERN, title, f"{len(own):,} of the top {rows.n_top:,} rows have {title}", own)
     # These lost their fellows to larger patterns, which does not make them isolated.
     if variants := sorted(alike - taken):

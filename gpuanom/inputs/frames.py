@@ -47,7 +47,7 @@ def _number_column(series: nw.Series) -> pa.Array | pa.ChunkedArray:
     return column
 
 
-def like_frame(frame: nw.DataFrame, result: Array, name: str) -> Result:
+def like_frame(frame: nw.DataFrame, result: Array, name: str, columns: Sequence[str] | None = None) -> Result:
     """A series, or for a matrix a frame, of the same library as `frame` and with its index."""
     backend = frame.implementation
     if backend.is_pandas_like():
@@ -55,10 +55,10 @@ def like_frame(frame: nw.DataFrame, result: Array, name: str) -> Result:
         if result.ndim == 1:
             return library.Series(result, index=index, name=name, copy=False)
         copy = None if backend.is_cudf() else False  # cuDF refuses any other value
-        return library.DataFrame(result, index=index, columns=frame.columns, copy=copy)
+        return library.DataFrame(result, index=index, columns=columns or frame.columns, copy=copy)
     if result.ndim == 1:
         return nw.new_series(name, result, backend=backend).to_native()
-    return nw.from_numpy(result, schema=frame.columns, backend=backend).to_native()
+    return nw.from_numpy(result, schema=columns or frame.columns, backend=backend).to_native()
 
 
 class FrameRows(Rows):

@@ -15,6 +15,8 @@ def moved_columns(
     names: Sequence[str], profile: Profile, expected_share: float, normal: np.ndarray, flagged: np.ndarray, n_rows: int
 ) -> list[dict[str, Any]]:
     """The columns whose histograms changed most, from those of all flagged rows and of a subsample of the others."""
+    if not len(flagged):
+        return []
     n_flagged, n_normal = int(flagged[0].sum()), int(normal[0].sum())
     expected = max(expected_share * n_rows, 1)
     if n_flagged < max(_FAR_MORE * expected, expected + 5 * np.sqrt(expected)):

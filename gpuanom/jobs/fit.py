@@ -3,17 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-
-from gpuanom.jobs.executors.threads import Executor, open_executor
-from gpuanom.jobs.roles import choose_roles, features_of, without_empty_columns
-from gpuanom.jobs.sample import sample_rows
-from gpuanom.model.columns import Columns
+from gpuanom.jobs.columns import read_sample
+from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
+from gpuanom.jobs.groups import sample_groups
 from gpuanom.model.options import FitOptions
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, open_dataset
 from gpuanom.sources.listing import Inputs
-from gpuanom.sources.reading import Reader
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -22,16 +18,19 @@ if TYPE_CHECKING:
 def fit(
     inputs: Inputs,
     *,
-    detector: str = "iforest",
+    detector: str | Sequence[str] = "iforest",
     params: Mapping[str, Any] | None = None,
     columns: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
+    categorical: str | Sequence[str] | None = None,
+    by: str | Sequence[str] | None = None,
     contamination: float | str = 0.01,
     seed: int = 0,
     reference_rows: int | str | None = None,
     pca: int | None = None,
     where: str | None = None,
     device: str = "auto",
+    threads: int | None = None,
     client: "Client | None" = None,
     cluster: str | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -42,16 +41,22 @@ def fit(
     ----------
     inputs : path or URL, or a list of them
         Parquet files, folders or globs.
-    detector : {"iforest", "eif", "lof", "kde", "glosh", "knn"}, default="iforest"
-        What scores the number columns.
+    detector : {"iforest", "eif", "lof", "kde", "glosh", "knn"} or a list of them, default="iforest"
+        What scores the number columns. With several, the one that a row surprises most counts.
     params : dict, optional
         The detector's own parameters, such as ``{"n_estimators": 500}``.
     columns : list of str, optional
         Names or globs of the columns to score, in place of the default choice.
     exclude : list of str, optional
         Names or globs of columns not to score.
+    categorical : list of str, optional
+        Names or globs of columns to score as categories, such as numeric codes. Text is scored that way by default.
+    by : list of str, optional
+        Judge each row's numbers against those of its group. A key is a column, or ``hour(ts)``, ``weekday(ts)`` or
+        ``month(ts)`` for a time column ``ts``. A small group borrows from the group that lacks the last key.
     contamination : float or "auto", default=0.01
-        The share of the sample that the threshold flags. "auto" takes the share that the detector itself would flag.
+        The share of the sample that the threshold flags. With 0, only rows stranger than all of it are flagged.
+        "auto" takes the share that the detector itself would flag.
     seed : int, default=0
         Decides the sample and the trees.
     reference_rows : int or "all", default=262144
@@ -62,6 +67,8 @@ def fit(
         A condition that picks the rows, such as ``"year = 2023 and fare > 0"``.
     device : {"auto", "cpu", "cuda"}, default="auto"
         Where the model is fitted and computes its scores.
+    threads : int, optional
+        The number of cores to use. By default, all of them.
     client : distributed.Client, optional
         A Dask client whose workers do the reading.
     cluster : {"local", "cuda"} or a scheduler's address, optional
@@ -82,22 +89,14 @@ def fit(
     ['fare']
     """
     options = FitOptions.of(locals())
-    dataset = open_dataset(inputs, storage_options, where)
-    with open_executor(client, cluster, device) as executor:
-        executor.require_access(dataset.row_groups[0].file.location)
-        return fit_dataset(dataset, options, executor.fitting_device(device), executor)
+    with limited_threads(threads, options.params):
+        dataset = open_dataset(inputs, storage_options, where)
+        with open_executor(client, cluster, device) as executor:
+            executor.require_access(dataset.row_groups[0].file.location)
+            return fit_dataset(dataset, options, executor.fitting_device(device), executor)
 
 
 def fit_dataset(dataset: Dataset, options: FitOptions, device: str, executor: Executor) -> TableModel:
-    roles = choose_roles(dataset, options)
-    features = features_of(roles)
-    sample, _ = sample_rows(
-        dataset, Reader.of(dataset, features), options.sample_size(len(features)), options.seed, executor
-    )
-    return fit_sample(sample, without_empty_columns(sample, roles, options, dataset), options, device, executor)
-
-
-def fit_sample(
-    sample: list[pa.RecordBatch], roles: dict[str, str], options: FitOptions, device: str, executor: Executor
-) -> TableModel:
-    return TableModel.fit(sample, Columns(features_of(roles)), roles, options, device, executor.spreading)
+    sample = read_sample(dataset, options, executor)
+    groups = sample_groups(dataset, sample, options.seed, executor)
+    return TableModel.fit(sample.chunks, sample.columns, sample.roles, groups, options, device, executor.spreading)

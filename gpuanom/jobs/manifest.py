@@ -10,12 +10,13 @@ from gpuanom.errors import OutputError
 from gpuanom.jobs import tally as columns
 from gpuanom.jobs.drift import moved_columns
 from gpuanom.jobs.tally import Tally
+from gpuanom.model.stages.fences import Fences
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset
 from gpuanom.version import __version__
 
 MANIFEST = "manifest.json"
-FORMAT, FORMAT_VERSION = "gpuanom job", 1
+FORMAT, FORMAT_VERSION = "gpuanom job", 2
 
 
 def fingerprint(dataset: Dataset) -> str:
@@ -27,9 +28,13 @@ def fingerprint(dataset: Dataset) -> str:
 
 
 def describe_model(model: TableModel) -> dict[str, Any]:
+    parameters = {name: value for own in model.detectors for name, value in own.saved_parameters().items()}
+    if "tail_guard" in parameters:  # the model's own stage does that work
+        parameters["tail_guard"] |= any(isinstance(stage, Fences) for stage in model.stages)
     return {
-        "detector": type(model.detector).__name__,
-        "parameters": model.detector.saved_parameters() | {"contamination": model.contamination},
+        "detector": " and ".join(type(detector).__name__ for detector in model.detectors) or "category rarity",
+        "parameters": parameters | {"contamination": model.contamination},
+        "by": [key.name for key in model.groups.keys] if model.groups else [],
         "features": model.features,
         "principal_components": model.principal_components,
         "threshold": model.threshold,
@@ -57,6 +62,9 @@ def describe_job(dataset: Dataset, model: TableModel, roles: dict[str, str], tal
             "written": written,
             "flagged": flagged,
             "unscored": tally.total(columns.UNSCORED),
+            "in_unseen_groups": int(tally.groups[model.groups.is_unseen(tally.groups[:, 0]), 1].sum())
+            if model.groups
+            else 0,
         },
         "model": describe_model(model),
         "columns": roles,

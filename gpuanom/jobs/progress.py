@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gpuanom.model.roles import describe_role, is_scored
+
 _MOST_NAMES = 40
 
 
@@ -73,8 +75,8 @@ def roles_table(roles: dict[str, str]) -> Table:
     for name, role in roles.items():
         names[role].append(name)
     table = Table.grid(padding=(0, 2))
-    for role, own in sorted(names.items(), key=lambda pair: pair[0] != "scored"):
+    for role, own in sorted(names.items(), key=lambda pair: not is_scored(pair[0])):
         more = f" and {len(own) - _MOST_NAMES} more" * (len(own) > _MOST_NAMES)
-        label = role if role == "scored" else f"not scored: {role}"
+        label = describe_role(role)
         table.add_row(Text(label, "bold"), printable(", ".join(own[:_MOST_NAMES]) + more))
     return table

@@ -1,27 +1,23 @@
 """The files that a job writes beside its scores."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuanom.core.names import match_name
 from gpuanom.core.storage import Location
-from gpuanom.device import CPU, choose_device
 from gpuanom.findings.findings import Findings
 from gpuanom.findings.places import FileCounts, Places
 from gpuanom.findings.spreadsheet import write_csv
+from gpuanom.jobs.columns import feature_names
 from gpuanom.jobs.output import REPORT, TOP_CSV, TOP_PARQUET
 from gpuanom.jobs.tally import FLAGGED, MISSING_CELLS, ROWS, Tally
 from gpuanom.jobs.writing import output_names
-from gpuanom.model.batch import EncodedRows
 from gpuanom.model.profile import MISSING
-from gpuanom.model.reasons import Feature
+from gpuanom.model.reasons import number_features
 from gpuanom.model.table_model import TableModel
-
-_SECONDS_TO_OPEN_A_GPU = 0.5
+from gpuanom.sources.dataset import Dataset
 
 
 def result_files(report: bool) -> list[str]:
@@ -29,16 +25,22 @@ def result_files(report: bool) -> list[str]:
 
 
 def write_results(
-    folder: Location, top: pa.Table, model: TableModel, tally: Tally, manifest: dict[str, Any], report: bool
+    folder: Location,
+    dataset: Dataset,
+    top: pa.Table,
+    model: TableModel,
+    tally: Tally,
+    manifest: dict[str, Any],
+    report: bool,
 ) -> None:
     """Write `result_files(report)`."""
-    columns = list(manifest["columns"])
-    names = dict(zip(columns, output_names(columns), strict=True))
-    scored = [match_name(name, columns, "The model") for name in model.features]
-    features = [Feature(name, top.field(names[name]).type, model.profile, at) for at, name in enumerate(scored)]
+    names = dict(zip(dataset.columns, output_names(list(dataset.columns)), strict=True))
+    inputs = [top[names[dataset.match(name, "The model")]].combine_chunks() for name in model.inputs]
+    chunk, spellings = pa.record_batch(inputs, model.inputs), feature_names(dataset, model)
+    features = number_features(model.columns, model.profile, chunk.schema, spellings)
     files = FileCounts([file["file"] for file in manifest["inputs"]], *tally.files[:, [ROWS, FLAGGED, MISSING_CELLS]].T)
     places = Places(files, int(np.count_nonzero((tally.normal_counts + tally.flagged_counts)[:, MISSING])))
-    findings = Findings.of(top, tally.top_values, tally.top_places[:, 0], partial(_explain, model), features, places)
+    findings = Findings.of(top, model.reasons(chunk, spellings), tally.top_places[:, 0], features, places)
     table = findings.table()
     with (folder / TOP_PARQUET).replacing() as target:
         pq.write_table(table, target)
@@ -49,10 +51,3 @@ def write_results(
 
         histograms = Histograms(tally.score_counts, model.score_range, tally.normal_counts, tally.flagged_counts)
         (folder / REPORT).write(render_page(findings, histograms, manifest, names).encode())
-
-
-def _explain(model: TableModel, values: np.ndarray) -> np.ndarray:
-    """In the client's process, which may have no GPU even if the job's workers do."""
-    is_worth_a_gpu = model.device != "cpu" and model.core_seconds(len(values)) > _SECONDS_TO_OPEN_A_GPU
-    rows = EncodedRows(np.asfortranarray(values), np.isnan(values).sum(axis=1))
-    return model.explain_batch(rows, choose_device("auto") if is_worth_a_gpu else CPU)

@@ -25,8 +25,10 @@ Wanted = tuple[Piece, np.ndarray]
 Taken = tuple[list[pa.RecordBatch], pa.Table]
 
 
-def sample_rows(dataset: Dataset, reader: Reader, size: int | None, seed: int, executor: Executor) -> Taken:
-    """The features and carried columns of `size` rows (None for all), uniform over those that `where` keeps."""
+def sample_rows(
+    dataset: Dataset, reader: Reader, size: int | None, seed: int, executor: Executor
+) -> tuple[list[pa.RecordBatch], pa.Table, np.ndarray]:
+    """A uniform sample of `size` of the rows that `where` keeps (None for all), and the file index of each."""
     groups = dataset.row_groups if size is None else _sampled_groups(dataset.row_groups, size, seed)
     counts = _kept_counts(reader, groups, executor)
     if size is not None and counts.sum() < size and len(groups) < len(dataset.row_groups):
@@ -38,7 +40,8 @@ def sample_rows(dataset: Dataset, reader: Reader, size: int | None, seed: int, e
     starts = np.cumsum(counts) - counts
     parts = np.split(positions, np.searchsorted(positions, starts[1:]))
     wanted = [(group, part - start) for group, part, start in zip(groups, parts, starts, strict=True) if len(part)]
-    return take_rows(reader, wanted, executor)
+    files = np.repeat([group.file_index for group, _ in wanted], [len(indices) for _, indices in wanted])
+    return *take_rows(reader, wanted, executor), files
 
 
 def sample_positions(total: int, size: int | None, seed: int) -> np.ndarray:
@@ -104,6 +107,8 @@ def _picked(reader: Reader, piece: Piece, indices: np.ndarray, by_position: bool
             taken = pa.record_batch(arrays, names=[""] * len(arrays)).take(inside).columns
             # A dictionary would otherwise keep all the text of its batch in memory.
             taken = [a.dictionary_decode().dictionary_encode() if pa.types.is_dictionary(a.type) else a for a in taken]
+            # A few rows must not keep their row group's whole dictionary alive.
+            taken = [own.dictionary_decode() if pa.types.is_dictionary(own.type) else own for own in taken]
             yield Batch(piece, batch.positions[inside], taken[: len(batch.features)], taken[len(batch.features) :])
         if stop > indices[-1]:
             return

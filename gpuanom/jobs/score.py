@@ -17,6 +17,7 @@ from gpuanom.core.names import as_names, matching
 from gpuanom.core.storage import Location
 from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
+from gpuanom.jobs.columns import find_columns
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
 from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.folders import stored_columns
@@ -25,7 +26,6 @@ from gpuanom.jobs.manifest import describe_job, read_manifest, rounded, write_ma
 from gpuanom.jobs.output import MODEL, SCORES, TOP_PARQUET, Output, input_fingerprint, refuse_overlap
 from gpuanom.jobs.progress import Progress
 from gpuanom.jobs.results import result_files, write_results
-from gpuanom.jobs.roles import FEATURE
 from gpuanom.jobs.tally import ROWS, Tally
 from gpuanom.jobs.top import top_rows
 from gpuanom.jobs.unit import Unit, Work, plan_units, score_unit, timed
@@ -88,10 +88,12 @@ def score(
     output: Url,
     *,
     model: TableModel | Url | None = None,
-    detector: str | None = None,
+    detector: str | Sequence[str] | None = None,
     params: Mapping[str, Any] | None = None,
     columns: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
+    categorical: str | Sequence[str] | None = None,
+    by: str | Sequence[str] | None = None,
     contamination: float | str | None = None,
     seed: int | None = None,
     reference_rows: int | str | None = None,
@@ -118,8 +120,10 @@ def score(
         The folder to write the scores, the top rows and the report into.
     model : TableModel, path or URL, optional
         A model from `fit`. Without one, a model is fitted on `inputs` first.
-    detector, params, columns, exclude, contamination, seed, reference_rows, pca : optional
+    detector, params, columns, exclude, categorical, by, seed, reference_rows, pca : optional
         How to fit that model, with the meanings and defaults of `fit`. They cannot change a saved model.
+    contamination : float, optional
+        As for `fit`. Beside `model`, it moves that model's threshold without a new fit.
     where : str, optional
         A condition that picks the rows, such as ``"year = 2023 and fare > 0"``.
     keep : list of str or "all", optional
@@ -198,13 +202,9 @@ class _Job:
         executor.require_access(dataset.row_groups[0].file.location, out.folder / LOCK_NAME)
         saved = out.read_model() if out.resumes else saved or self._fit(fitting)
         model = loading.from_bytes(saved, self.device, "The model")
-        features = [dataset.match(name, "The model") for name in model.features]
-        dataset.require_numbers(features)
-        reasons = {name.casefold(): role for name, role in model.roles.items() if role != FEATURE}
-        roles = {name: reasons.get(name.casefold(), "not in the model") for name in dataset.columns}
-        roles |= dict.fromkeys(features, FEATURE)
+        inputs, roles = find_columns(dataset, model)
         self.shown.columns(roles)
-        reader = Reader.of(dataset, features, self.identity["keep"])
+        reader = Reader.of(dataset, inputs, self.identity["keep"])
         units = plan_units(dataset, reader)
         if not out.resumes:
             out.begin(saved, units, result_files(report))
@@ -214,13 +214,13 @@ class _Job:
             tally, redone = self._score(work, units)
         self.shown.stage("Collecting the strangest rows")
         with timed(self.seconds, "top_rows"):
-            top = top_rows(dataset, features, model, tally, executor)
+            top = top_rows(dataset, model, tally, executor)
         manifest = describe_job(dataset, model, roles, tally)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}
         out.lock.require_held()
         with timed(self.seconds, "report"):
-            write_results(out.folder, top, model, tally, manifest, report)
+            write_results(out.folder, dataset, top, model, tally, manifest, report)
         manifest |= {"seconds": rounded(self.seconds), "files": out.files}
         write_manifest(out.folder, manifest)
 
@@ -231,7 +231,7 @@ class _Job:
             return model_file.encode(fit_dataset(self.dataset, fitting, device, self.executor).to_state())
 
     def _score(self, work: Work, units: list[Unit]) -> tuple[Tally, int]:
-        tally = Tally.empty(range(len(self.dataset.listing.files)), len(work.model.features))
+        tally = Tally.empty(range(len(self.dataset.listing.files)), work.model)
         todo = self.out.collect_finished(units, lambda own: tally.add(own, work.top))
         todo.sort(key=lambda unit: -unit.n_rows.bit_length())  # a giant row group must not start last
         unshown = [unit.n_rows for unit in todo]
@@ -255,12 +255,13 @@ class _Job:
 def _saved_model(model: TableModel | Url | None, options: dict[str, Any], storage_options: Any) -> bytes | None:
     if model is None:
         return None
-    if options:
-        given = ", ".join(f"`{name}`" for name in options)
+    if given := ", ".join(f"`{name}`" for name in options if name != "contamination"):
         raise InputError(f"{given} cannot change a saved model. Leave out `model`, or refit with `gpuanom.fit`.")
     loaded = loading.load(model, "auto", storage_options) if isinstance(model, str | os.PathLike) else model
     if not isinstance(loaded, TableModel):
         raise InputError(f"A job needs a table model from `gpuanom.fit`, not a bare {type(loaded).__name__}.")
+    if "contamination" in options:
+        loaded = loaded.with_contamination(options["contamination"])
     return model_file.encode(loaded.to_state())
 
 

@@ -10,6 +10,7 @@ from numba import njit
 
 from gpuanom.core import model_file
 from gpuanom.core.model_file import State
+from gpuanom.model.batch import EncodedRows
 from gpuanom.model.profile import BINS, histograms
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.reading import Batch, positions_of
@@ -30,13 +31,15 @@ class Tally:
     top_scores: np.ndarray
     top_places: np.ndarray  # int64 (rows, 2): the file's index and the position in it
     top_values: np.ndarray  # float64 (rows, features)
+    # int64 (groups with rows, 3), in order of group: its number in the model, its rows and its flagged rows
+    groups: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.int64))
     seconds: Counter[str] = field(default_factory=Counter)
     devices: set[str] = field(default_factory=set)
     part_bytes: int = 0
 
     @classmethod
-    def empty(cls, file_indices: Iterable[int], n_features: int) -> Self:
-        indices = sorted(set(file_indices))
+    def empty(cls, file_indices: Iterable[int], model: TableModel) -> Self:
+        n_features, indices = len(model.columns.numbers), sorted(set(file_indices))
         files = np.zeros((len(indices), 5), np.int64, "F")
         files[:, FILE] = indices
         normal, flagged = np.zeros((2, n_features, BINS + 3), np.int64)
@@ -45,14 +48,14 @@ class Tally:
 
     @classmethod
     def of(
-        cls, batches: Sequence[Batch], X: np.ndarray, scores: np.ndarray, missing: np.ndarray, model: TableModel,
+        cls, batches: Sequence[Batch], rows: EncodedRows, scores: np.ndarray, model: TableModel,
         stride: int, top: int, top_floor: float,
     ) -> Self:  # fmt: skip
         """Of one scored matrix. Only rows that score above `top_floor` are offered for the top."""
-        ends = np.cumsum([len(batch.positions) for batch in batches])
+        X, ends = rows.numbers, np.cumsum([len(batch.positions) for batch in batches])
         low, high = model.score_range
         files, score_counts, normal, flagged, best = _scan(
-            scores, missing, ends, model.threshold, low, high, stride, top_floor
+            scores, rows.missing, ends, model.threshold, low, high, stride, top_floor
         )
         files[:, FILE] = [batch.piece.file_index for batch in batches]
         if len(best) > len(flagged) >= top:
@@ -63,8 +66,11 @@ class Tally:
             best = best[np.argsort(-scores[best], kind="stable")[:top]]
         owners = np.searchsorted(ends, best, "right")
         places = np.column_stack([files[owners, FILE], positions_of(batches)[best]])
-        normal, flagged = (histograms(X, rows, model.profile.low, model.profile.high) for rows in (normal, flagged))
-        return cls(files, score_counts, normal, flagged, scores[best], places, X[best].astype(np.float64))
+        normal, flagged = (histograms(X, own, model.profile.low, model.profile.high) for own in (normal, flagged))
+        tally = cls(files, score_counts, normal, flagged, scores[best], places, X[best].astype(np.float64))
+        if groups := model.groups:
+            tally.groups = _count_groups(rows.lookups[groups.name], len(groups.depths), scores, model.threshold)
+        return tally
 
     def add(self, other: "Tally", top: int) -> None:
         np.add.at(
@@ -73,6 +79,8 @@ class Tally:
         self.score_counts += other.score_counts
         self.normal_counts += other.normal_counts
         self.flagged_counts += other.flagged_counts
+        if len(other.groups):
+            self.groups = _merge_groups(self.groups, np.array(other.groups))
         self.seconds.update(other.seconds)
         self.devices |= other.devices
         if len(other.top_scores):
@@ -133,3 +141,31 @@ def _scan(
         start = stop
     every = np.arange(0, len(scores), stride)
     return files, counts, every[~(scores[every] > threshold)], flagged[:n_flagged].astype(np.int64), best[:n_best]
+
+
+@njit(nogil=True, cache=True)
+def _count_groups(groups: np.ndarray, n_groups: int, scores: np.ndarray, threshold: float) -> np.ndarray:
+    counts = np.zeros((n_groups, 2), np.int32)
+    for row in range(len(groups)):
+        counts[np.uint32(groups[row]), 0] += 1
+        counts[np.uint32(groups[row]), 1] += scores[row] > threshold
+    out, used = np.empty((min(n_groups, len(groups)) + 1, 3), np.int64), 0
+    for group in range(n_groups):
+        out[used, 0], out[used, 1], out[used, 2] = group, counts[group, 0], counts[group, 1]
+        used += counts[group, 0] > 0
+    return out[:used]
+
+
+@njit(nogil=True, cache=True)
+def _merge_groups(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    out, used, left, right = np.empty((len(first) + len(second), 3), np.int64), 0, 0, 0
+    while left < len(first) or right < len(second):
+        from_first = right == len(second) or (left < len(first) and first[left, 0] <= second[right, 0])
+        from_second = left == len(first) or (right < len(second) and second[right, 0] <= first[left, 0])
+        out[used, 0] = first[left, 0] if from_first else second[right, 0]
+        for column in (1, 2):
+            out[used, column] = (first[left, column] if from_first else 0) + (
+                second[right, column] if from_second else 0
+            )
+        used, left, right = used + 1, left + from_first, right + from_second
+    return out[:used]

@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
+from gpuanom.jobs.columns import feature_names
 from gpuanom.jobs.executors.threads import Executor
 from gpuanom.jobs.sample import take_rows
 from gpuanom.jobs.tally import Tally
@@ -18,12 +19,12 @@ from gpuanom.sources.reading import Reader, UnfitValuesError
 _COLUMNS_AT_ONCE = 32  # each open column holds a page and a dictionary
 
 
-def top_rows(dataset: Dataset, features: list[str], model: TableModel, tally: Tally, executor: Executor) -> pa.Table:
+def top_rows(dataset: Dataset, model: TableModel, tally: Tally, executor: Executor) -> pa.Table:
     """By rank. Features come from the scoring pass; other columns are fetched for these rows alone."""
     columns = {
         name: pa.array(values, from_pandas=True).cast(dataset.columns[name].type)
-        for name, values in zip(features, tally.top_values.T, strict=True)
-        if _survives_a_double(dataset.columns[name].type, values)
+        for name, values in zip(feature_names(dataset, model), tally.top_values.T, strict=False)
+        if name in dataset.columns and _survives_a_double(dataset.columns[name].type, values)
     }
     columns |= _fetch(dataset, [name for name in dataset.columns if name not in columns], tally.top_places, executor)
     files, positions = tally.top_places.T

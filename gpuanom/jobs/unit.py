@@ -13,10 +13,13 @@ import pyarrow as pa
 
 from gpuanom.core.storage import Location
 from gpuanom.core.threads import pipelined, prefetched, thread_count
+from gpuanom.device import Device
+from gpuanom.errors import InputError
 from gpuanom.jobs.executors.threads import heartbeat, in_background
 from gpuanom.jobs.folders import output_folders
 from gpuanom.jobs.tally import Tally
 from gpuanom.jobs.writing import scores_schema, scores_table, sync, write_scores
+from gpuanom.model.batch import EncodedRows
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, Piece, joined
 from gpuanom.sources.reading import MOST_CELLS_AT_ONCE, Batch, Reader, gathered
@@ -85,19 +88,17 @@ def score_unit(work: Work, unit: Unit) -> Tally:
     model, reader, threads = work.model, work.reader, thread_count()
     device = model.device_for(work.n_rows, work.device)
     schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1
-    tally = Tally.empty((piece.file_index for piece in unit.pieces), len(model.features))
+    tally = Tally.empty((piece.file_index for piece in unit.pieces), model)
     tally.devices.add(device.name)
 
     def score_batches(batches: list[Batch]) -> tuple[pa.Table, Tally]:
         seconds: Counter[str] = Counter()
         with timed(seconds, "stage"):
-            rows = model.encode([pa.record_batch(batch.features, model.columns.inputs) for batch in batches], device)
+            rows = _encode(model, batches, device)
         with timed(seconds, "score"):
             scores = model.score_batch(rows, device)
         with timed(seconds, "tally"):
-            own = Tally.of(
-                batches, rows.numbers, scores, rows.missing, model, stride, work.top, tally.top_floor(work.top)
-            )
+            own = Tally.of(batches, rows, scores, model, stride, work.top, tally.top_floor(work.top))
             table = scores_table(schema, batches, scores, scores > model.threshold, rows.missing)
         own.seconds = seconds
         return table, own
@@ -124,6 +125,15 @@ def _record_as_finished(part: Location, record: Location, tally: bytes) -> None:
     """A resumed job trusts any part that has a tally, so the part must reach the disk first."""
     sync(part)
     record.write(tally, durable=False)
+
+
+def _encode(model: TableModel, batches: list[Batch], device: Device) -> EncodedRows:
+    try:
+        return model.encode([pa.record_batch(batch.features, model.inputs) for batch in batches], device)
+    except InputError as error:
+        for batch in batches[:-1]:  # to find the file at fault
+            _encode(model, [batch], device)
+        raise InputError(f"{batches[-1].piece.file.location}: {error}") from error
 
 
 @contextmanager

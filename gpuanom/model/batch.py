@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpuanom.core.typing import Array
-from gpuanom.device import Device
+from gpuanom.device import Device, pooled
 from gpuanom.inputs.rows import StagedRows
+
+# The category codes that stand for no value that was seen in fitting.
+MISSING_CODE, UNSEEN_CODE = 0, 1
 
 
 @dataclass
@@ -14,24 +17,48 @@ class Batch:
     """What the stages read and write. Every array is on `device`."""
 
     device: Device
-    values: Array  # (rows, number features), with NaN for a missing value
-    score: Array  # (rows,): what the stages so far have added up
+    values: Array  # (rows, numbers), stored column by column, with NaN for a missing value
+    codes: Array  # (categories, rows)
+    lookups: dict[str, Array]  # by stage, what its `look_up` gave
+    has_missing: bool
+    score: Array  # what the stages so far have added up
     contributions: Array = field(init=False)  # (rows, features); only while explaining
 
     def __len__(self) -> int:
         return len(self.score)
 
+    @property
+    def by_column(self) -> Array:
+        """`values` as the C-contiguous (numbers, rows) matrix that the stages' loops read."""
+        return self.device.xp.ascontiguousarray(self.values.T)
+
 
 class EncodedRows(StagedRows):
     """A table's features as arrays, ready to be copied to a device."""
 
-    def __init__(self, numbers: Array, missing: Array) -> None:
+    def __init__(self, numbers: Array, codes: np.ndarray, missing: Array) -> None:
         super().__init__(numbers)
-        self.numbers = numbers
+        self.numbers, self.codes = numbers, codes
         self.missing = missing  # how many features each row lacks
+        self.lookups: dict[str, np.ndarray] = {}
 
     def read(self, start: int, stop: int, device: Device) -> Batch:
-        return Batch(device, super().read(start, stop, device), device.xp.zeros(stop - start))
+        def put(array: np.ndarray) -> Array:
+            part = np.ascontiguousarray(array[..., start:stop])
+            return device.put(part) if part.size else device.xp.empty(part.shape, part.dtype)
+
+        lookups = {name: put(array) for name, array in self.lookups.items()}
+        values, has_missing = super().read(start, stop, device), bool(self.missing[start:stop].any())
+        return Batch(device, values, put(self.codes), lookups, has_missing, zeros(stop - start, device))
 
     def subset(self, rows: np.ndarray) -> "EncodedRows":
-        return EncodedRows(np.asfortranarray(self.numbers[rows]), self.missing[rows])
+        subset = EncodedRows(np.asfortranarray(self.numbers[rows]), self.codes[:, rows], self.missing[rows])
+        subset.lookups = {name: array[rows] for name, array in self.lookups.items()}
+        return subset
+
+
+def zeros(count: int, device: Device) -> Array:
+    """One float64 per row of a batch."""
+    array = pooled((count,), "f8") if device.xp is np else device.xp.empty(count)
+    array.fill(0)
+    return array

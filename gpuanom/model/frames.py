@@ -1,6 +1,6 @@
 """Passing a data frame through a table model, a batch at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import narwhals as nw
 import numpy as np
@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from gpuanom.core.threads import parallel_ranges
 from gpuanom.core.typing import Array
-from gpuanom.device import Device, choose_device
+from gpuanom.device import CPU, Device, choose_device
 from gpuanom.inputs.frames import arrow_column, frame_rows
 from gpuanom.model.batch import EncodedRows
+from gpuanom.model.columns import Columns
 
 _BATCH_CELLS, _FEWEST_BATCH_ROWS, _MOST_BATCH_ROWS = 1 << 21, 1024, 1 << 17
 
-Encode = Callable[[Sequence[pa.RecordBatch], Device], EncodedRows]
+Encode = Callable[..., EncodedRows]  # TableModel.encode
 Compute = Callable[[EncodedRows, Device], Array]
 
 
@@ -29,11 +30,25 @@ def map_frame(frame: nw.DataFrame, names: list[str], encode: Encode, compute: Co
     return np.concatenate(parallel_ranges(compute_range, max(len(table), 1), step))
 
 
-def map_gpu_frame(frame: nw.DataFrame, compute: Compute, requested_device: str) -> Array:
-    """`compute` on a cuDF frame's rows, which stay on their GPU."""
-    rows = frame_rows(frame)
+def map_gpu_frame(
+    frame: nw.DataFrame,
+    names: list[str],
+    columns: Columns,
+    others: list[str],
+    encode: Encode,
+    compute: Compute,
+    device: str,
+) -> Array:
+    """`compute` on a cuDF frame's rows. Number columns stay on the GPU; the `others` are looked up on the host."""
+    frame, numbers = frame.rename(dict(zip(frame.columns, names, strict=True))), [own.name for own in columns.numbers]
+    kinds = frame.schema
+    is_plain = all(
+        name in kinds and (kinds[name].is_numeric() or kinds[name] in (nw.Boolean, nw.Duration)) for name in numbers
+    )
+    gpu = choose_device("cuda")
+    if device == "cpu" or not (numbers and is_plain):
+        return gpu.put(map_frame(frame, names, encode, compute, CPU if device == "cpu" else gpu))
+    rows = frame_rows(frame.select(nw.col(*numbers)))
     with rows.on_own_device():
-        gpu = choose_device("cuda")
-        numbers = rows.read(0, len(rows), gpu)
-        encoded = EncodedRows(numbers, gpu.xp.isnan(numbers).sum(axis=1))
-        return compute(encoded, choose_device("cpu") if requested_device == "cpu" else gpu)
+        gpu, chunks = choose_device("cuda"), frame.select(nw.col(*others)).to_arrow().to_batches() if others else []
+        return compute(encode(chunks, gpu, gpu.xp.asfortranarray(rows.read(0, len(rows), gpu))), gpu)

@@ -13,46 +13,58 @@ from gpuanom.core.threads import parallel_map
 BINS = 32
 BELOW, ABOVE, MISSING = range(BINS, BINS + 3)
 USUAL_SHARE = 0.998
+MOST_CODES = 8
 
 
 class Profile(NamedTuple):
-    """float64 arrays with one entry a feature, over the sample's finite values."""
+    """float64 arrays with one entry per number feature, over the sample's finite values."""
 
-    low: np.ndarray  # 0.1% of values are below, not counting a mass of them far past the fence
+    low: np.ndarray  # 0.1% of values are below this, not counting a mass of them past the fence
     median: np.ndarray
     high: np.ndarray  # 0.1% of values are above
-    fence: np.ndarray  # the largest ordinary distance from the median
+    fence: np.ndarray  # the distance from the median past which a value is a gross error
     spread: np.ndarray  # the standard deviation after clipping 0.1% at each end, or without if that is 0
     negative_share: np.ndarray
     shares: np.ndarray  # (features, BINS + 3): the sample's histogram, each row summing to 1
+    codes: np.ndarray  # (features, 2, MOST_CODES): a column's values and their shares if it has few; otherwise NaN
 
     @classmethod
     def of(cls, sample: np.ndarray) -> Self:
-        low, median, high, *rest = np.array(parallel_map(_describe, sample.T)).T.copy()
+        described = parallel_map(_describe, sample.T)
+        low, median, high, *rest = np.reshape([figures for figures, _ in described], (-1, 6)).T.astype(np.float64, "C")
+        codes = np.reshape([codes for _, codes in described], (-1, 2, MOST_CODES))
         counts = histograms(sample, np.arange(len(sample)), low, high)
-        return cls(low, median, high, *rest, shares=counts / len(sample))  # type: ignore[misc]
+        return cls(low, median, high, *rest, shares=counts / len(sample), codes=codes)  # type: ignore[misc]
 
     @classmethod
     def from_state(cls, state: State, count: int) -> Self:
-        shapes = dict.fromkeys(cls._fields, (count,)) | {"shares": (count, BINS + 3)}
+        shapes = dict.fromkeys(cls._fields, (count,)) | {"shares": (count, BINS + 3), "codes": (count, 2, MOST_CODES)}
         return cls(*(state.array(name, "f8", shape) for name, shape in shapes.items()))
 
     def to_state(self) -> State:
         return State(self._asdict())
 
 
-def _describe(column: np.ndarray) -> tuple[float, ...]:
+def _describe(column: np.ndarray) -> tuple[tuple[float, ...], np.ndarray]:
     column = column.astype(np.float64)
     ordered = fences.sorted_finite(column)
     if not len(ordered):
-        return 0, 0, 0, 0, 0, 0
+        return (0,) * 6, _codes(ordered, len(column))
     median, (low, high) = fences.median(ordered), _usual_range(ordered)
     fence = fences.fence(column[:: -(-len(column) // fences.FENCE_SAMPLE_ROWS)], median)
     ordinary = ordered[np.searchsorted(ordered, median - fence) : np.searchsorted(ordered, median + fence, "right")]
     if len(ordinary) and max(median / 2 - low / 2, high / 2 - median / 2) > fence:
         low, high = _usual_range(ordinary)  # or a sentinel in 0.2% of rows would pass for usual, and set the scale
     spread = _deviation(np.clip(ordered, low, high), median) or _deviation(ordered, median)
-    return low, median, high, fence, spread, np.searchsorted(ordered, 0) / len(ordered)
+    return (low, median, high, fence, spread, np.searchsorted(ordered, 0) / len(ordered)), _codes(ordered, len(column))
+
+
+def _codes(ordered: np.ndarray, n_rows: int) -> np.ndarray:
+    """A few small whole numbers are more likely to be codes than amounts."""
+    out, starts = np.full((2, MOST_CODES), np.nan), np.append(0, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1)
+    if 1 < len(starts) <= min(MOST_CODES, len(ordered) / 10) and np.isin(ordered[starts], np.arange(-1, 100)).all():
+        out[:, : len(starts)] = ordered[starts], np.diff(starts, append=len(ordered)) / n_rows
+    return out
 
 
 def _usual_range(ordered: np.ndarray) -> tuple[float, float]:

@@ -2,25 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from gpuanom.core.text import VALUE_DIGITS, digits_between, percent
-from gpuanom.inputs.text import writer_for
+from gpuanom.core.text import VALUE_DIGITS, digits_between, percent, shortened
+from gpuanom.inputs.arrow import stored_type
+from gpuanom.inputs.text import as_texts, writer_for
+from gpuanom.model.batch import MISSING_CODE, EncodedRows
+from gpuanom.model.columns import Columns
+from gpuanom.model.fields import leaves, read_fields
 from gpuanom.model.profile import ABOVE, BELOW, BINS, Profile
 
 MOST_REASONS = 3
-FAR_FENCES = 3
 _RARELY_NEGATIVE = 0.005
-_LEAST_WEIGHT = 0.25  # of the leading contribution; less is noise
+_LEAST_WEIGHT = 0.25  # as a share of the leading contribution; less is noise
 _RARE_SHARE = 0.1
+_LONGEST_VALUE = 80
 
 
 class Feature:
-    """A scored column, and what is usual in it."""
+    """A number feature, and what is usual in it."""
 
     def __init__(self, name: str, kind: pa.DataType, profile: Profile, index: int) -> None:
         self.name, self.index = name, index
@@ -28,6 +32,10 @@ class Feature:
         self.fence, self.negative_share = float(profile.fence[index]), float(profile.negative_share[index])
         self._shares, self._write = profile.shares[index], writer_for(kind)
         self._digits = digits_between(self.low, self.high)
+        # For a column of a few whole numbers, the share of the rows that hold each.
+        self.codes = {
+            code: share for code, share in zip(*profile.codes[index].tolist(), strict=True) if not math.isnan(code)
+        }
 
     def exactly(self, value: float) -> str:
         return self._write(value, max(VALUE_DIGITS, self._digits))
@@ -35,31 +43,21 @@ class Feature:
     def roughly(self, value: float) -> str:
         return self._write(value, self._digits)
 
+    def span(self, low: float, high: float) -> str:
+        digits = digits_between(low, high)
+        return " to ".join(dict.fromkeys((self._write(low, digits), self._write(high, digits))))
+
     @cached_property
     def usual(self) -> str:
-        return self.roughly(self.low) + f" to {self.roughly(self.high)}" * (self.high > self.low)
+        return self.span(self.low, self.high)
 
     @property
     def is_rarely_negative(self) -> bool:
         return self.negative_share <= _RARELY_NEGATIVE
 
-    def fences_out(self, value: Any) -> Any:
-        """Of a value or an array. 0 for a constant column, where any change at all would be infinitely far."""
-        return abs(value / 2 - self.median / 2) / (self.fence or math.inf) * 2
-
-    def context(self, value: float) -> str:
-        if math.isnan(value):
-            return f"scored as its median, {self.exactly(self.median)}"
-        return f"{'infinite, ' if math.isinf(value) else self._rarity(value)}usually {self.usual}"
-
-    def direction(self, value: float) -> str:
-        if math.isnan(value):
-            return "missing"
-        return "high" if value > self.median else "low" if value < self.median else "median"
-
-    def _rarity(self, value: float) -> str:
-        """Inside the usual range, the range alone would not say what is odd about a value."""
-        half_width = self.high / 2 - self.low / 2  # the whole may overflow
+    def rarity(self, value: float) -> str:
+        """Such as "top 2%, ". Inside the usual range, the range alone would not say what is odd about a value."""
+        half_width = self.high / 2 - self.low / 2  # the whole width may overflow
         if not (half_width and self.low <= value <= self.high):
             return ""
         place = (value / 2 - self.low / 2) / half_width * BINS
@@ -78,42 +76,97 @@ class Feature:
         ]
 
 
-class Reason(NamedTuple):
-    feature: Feature
-    value: float
+@dataclass(slots=True)
+class Reason:
+    """One feature's part in a row's score. Each stage of the model may put it in its own words."""
+
+    name: str
+    index: int  # among the model's features
     weight: float  # its contribution, as a share of the row's largest
+    text: str | None  # the value as it is written; None if it is missing
+    feature: Feature | None = None  # None for a category
+    value: float = math.nan  # of a number
+    context: str = ""
+    side: str | None = None  # "high", "low" or "median"; None for a category, a code or a missing value
+    is_outside: bool = False  # of the usual range
+    fences_out: float = 0.0  # the distance from the median, in fences; above 1, the value is a gross error
+
+    @classmethod
+    def of_number(cls, feature: Feature, value: float, weight: float) -> "Reason":
+        if math.isnan(value):
+            context = f"scored as its median, {feature.exactly(feature.median)}"
+            return cls(feature.name, feature.index, weight, None, feature, context=context)
+        reason = cls(feature.name, feature.index, weight, feature.exactly(value), feature, value)
+        reason.compare(feature.low, feature.median, feature.high, feature.fence, feature.usual)
+        reason.context = feature.rarity(value) + reason.context
+        if value in feature.codes:  # such as a type or a status, which is neither high nor low
+            reason.context, reason.side = f"{percent(feature.codes[value])} of rows", None
+        return reason
+
+    def compare(self, low: float, median: float, high: float, fence: float, usual: str) -> None:
+        """Describe a number by the range that is usual for it."""
+        value = self.value
+        self.context = f"{'infinite, ' * math.isinf(value)}usually {usual}"
+        self.side = "high" if value > median else "low" if value < median else "median"
+        self.is_outside = not low <= value <= high
+        # A constant column has no fence, since any change at all would be infinitely far past it.
+        self.fences_out = abs(value / 2 - median / 2) / fence * 2 if fence else 0.0
+
+    @property
+    def is_missing(self) -> bool:
+        return self.text is None
 
     @property
     def statement(self) -> str:
-        return self.feature.name + (
-            " is missing" if math.isnan(self.value) else f" = {self.feature.exactly(self.value)}"
-        )
+        return f"{self.name} is missing" if self.is_missing else f"{self.name} = {self.text}"
 
     @property
-    def context(self) -> str:
-        return self.feature.context(self.value)
+    def trait(self) -> str:
+        """What this row shares with others like it, such as "high fare" or "service = ftp"."""
+        return (
+            f"{self.side} {self.name}" if self.side else f"missing {self.name}" if self.is_missing else self.statement
+        )
 
     def __str__(self) -> str:
         return f"{self.statement} ({self.context})"
 
 
-def reasons_of(values: np.ndarray, contributions: np.ndarray, features: Sequence[Feature]) -> list[list[Reason]]:
-    """For each row, the features that contribute most, leading one first."""
-    is_infinite = np.isinf(values)
-    with np.errstate(over="ignore", invalid="ignore"):
-        is_far = np.column_stack([feature.fences_out(values[:, feature.index]) >= FAR_FENCES for feature in features])
-    # A far value leads whatever it contributes: rows that share a sentinel are each other's neighbours, with no gap.
-    weights = _relative(np.clip(np.nan_to_num(contributions), 0, None)) + 1.1 * is_far
-    weights = np.where(is_infinite.any(axis=1, keepdims=True), is_infinite, weights)
-    # Rounded, so that the last bits of a device's arithmetic do not decide between equal columns.
-    weights = _relative(weights).round(4)
-    leading = np.argsort(-weights, axis=1, kind="stable")[:, :MOST_REASONS]
-    picked = (np.take_along_axis(array, leading, axis=1).tolist() for array in (values, weights))
+def number_features(columns: Columns, profile: Profile, schema: pa.Schema, names: Sequence[str]) -> list[Feature]:
+    """Values are written in the units of the fitted table's types, or else of `schema`."""
+    kinds = {field.name: kind for own in (schema, columns.schema) for field, kind in leaves(own)}
     return [
-        [Reason(features[at], value, weight) for at, value, weight in zip(*row, strict=True) if weight >= _LEAST_WEIGHT]
-        for row in zip(leading.tolist(), *picked, strict=True)
+        Feature(name, kinds.get(field.name, pa.float64()), profile, index)
+        for index, (field, name) in enumerate(zip(columns.numbers, names, strict=False))
     ]
 
 
-def _relative(weights: np.ndarray) -> np.ndarray:
-    return weights / np.maximum(weights.max(axis=1, keepdims=True), np.finfo(float).tiny)
+def leading_reasons(
+    contributions: np.ndarray,
+    chunk: pa.RecordBatch,
+    rows: EncodedRows,
+    columns: Columns,
+    features: Sequence[Feature],
+    names: Sequence[str],
+) -> list[list[Reason]]:
+    """For each row, the features that contribute most, with the leading one first."""
+    weights = np.clip(np.nan_to_num(contributions), 0, None)
+    is_infinite = np.pad(np.isinf(rows.numbers), ((0, 0), (0, len(columns.categories))))
+    weights = np.where(is_infinite.any(axis=1, keepdims=True), is_infinite, weights)
+    # Rounded, so that the last bits of a device's arithmetic do not decide between equal columns.
+    weights = (weights / np.maximum(weights.max(axis=1, keepdims=True), np.finfo(float).tiny)).round(4)
+    leading = np.argsort(-weights, axis=1, kind="stable")[:, :MOST_REASONS]
+    categories = read_fields(chunk, columns.categories)
+    texts = [as_texts(pa.chunked_array([own.cast(stored_type(own.type))])) for own in categories]
+
+    def reason(row: int, index: int, weight: float) -> Reason:
+        if index < len(features):
+            return Reason.of_number(features[index], float(rows.numbers[row, index]), weight)
+        category = index - len(features)
+        text = None if rows.codes[category, row] == MISSING_CODE else texts[category][row] or '""'
+        return Reason(names[index], index, weight, text and shortened(text, _LONGEST_VALUE))
+
+    picked = zip(leading.tolist(), np.take_along_axis(weights, leading, axis=1).tolist(), strict=True)
+    return [
+        [reason(row, index, weight) for index, weight in zip(*own, strict=True) if weight >= _LEAST_WEIGHT]
+        for row, own in enumerate(picked)
+    ]

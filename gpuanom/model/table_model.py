@@ -1,7 +1,9 @@
 """The table model: the columns, a pipeline of stages, and a threshold."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from os import PathLike
 from typing import Any, Self
 
@@ -12,24 +14,31 @@ import pyarrow as pa
 from gpuanom.core import model_file
 from gpuanom.core.model_file import State
 from gpuanom.core.names import match_name
-from gpuanom.core.quantiles import flagging_threshold, weighted_quantile
+from gpuanom.core.quantiles import flagging_threshold
 from gpuanom.core.threads import thread_count
 from gpuanom.core.typing import Array
 from gpuanom.detector.base import Detector
 from gpuanom.detector.batches import map_batches
+from gpuanom.detector.estimator import PublicClass
 from gpuanom.device import CPU, Device, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, is_dask
 from gpuanom.inputs.frames import as_frame, like_frame
 from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
+from gpuanom.model.fields import Field
 from gpuanom.model.frames import map_frame, map_gpu_frame
+from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
 from gpuanom.model.profile import Profile
+from gpuanom.model.reasons import Reason, leading_reasons, number_features
+from gpuanom.model.records import Record, ScoredRow, plain_matrix, record_chunk
 from gpuanom.model.stages import STAGES
 from gpuanom.model.stages.base import Fitting, Stage
-from gpuanom.model.stages.detection import Detection
+from gpuanom.model.stages.detection import Detection, Member
+from gpuanom.model.stages.groups import GroupBaseline
 
+_EXPLAINED_CELLS = 1 << 21
 _SETTINGS = "sample_rows", "contamination", "threshold", "expected_share"
 
 
@@ -43,8 +52,10 @@ class TableModel:
         The scored columns. Frames and files may hold them in any order and case.
     roles : dict
         For each column of the fitted table, how it is scored or the reason why it is not.
-    detector : Detector
-        The detector inside the model. Its own scores and threshold are not the model's.
+    detectors : list of Detector
+        The detectors inside the model. Their own scores and thresholds are not the model's.
+    detector : Detector or None
+        The first of them, or None if the model has only categories.
     threshold : float
         A row whose anomaly score is above this is flagged.
     expected_share : float
@@ -68,6 +79,7 @@ class TableModel:
     threshold: float
     expected_share: float
     score_range: np.ndarray  # the bounds of a histogram of scores
+    sample_scores: np.ndarray  # so that the threshold can be moved without a new fit
     device: str
 
     @classmethod
@@ -76,40 +88,76 @@ class TableModel:
         sample: Sequence[pa.RecordBatch],
         columns: Columns,
         roles: dict[str, str],
+        groups: GroupSample | None,
         options: FitOptions,
         device: str,
         spreading: Callable[[np.ndarray], Rows],
     ) -> Self:
         """Fit each stage in turn on the sample, and then place the threshold. Users call `gpuanom.fit`."""
         rows = columns.encode(sample, CPU)
-        profile, count = Profile.of(rows.numbers), len(rows)
-        if (is_blank := rows.missing == len(columns.features)).any():
-            rows = rows.subset(~is_blank)
-        batch, fitting = rows.read(0, len(rows), CPU), Fitting(options, columns, profile, device, spreading)
+        profile, count, kept = Profile.of(rows.numbers), len(rows), np.flatnonzero(rows.missing < len(columns.features))
+        if not len(kept):
+            raise InputError(f"There is no value to fit on in {', '.join(columns.features[:20])}.")
+        rows = rows if len(kept) == count else rows.subset(kept)
+        batch = rows.read(0, len(rows), CPU)
+        fitting = Fitting(options, columns, profile, device, spreading, sample, kept, groups)
         stages = tuple(filter(None, (stage.fit(batch, fitting) for stage in STAGES)))
-        scores, contamination = batch.score, options.contamination
-        if isinstance(contamination, str):
-            threshold = -_detectors(stages)[0].offset_
-        else:
-            threshold = flagging_threshold(scores, contamination)
-        outcome = threshold, float((scores > threshold).mean()), _score_range(scores, threshold)
-        return cls(columns, roles, profile, stages, count, contamination, *outcome, device)
+        scores, share = np.sort(batch.score), options.contamination
+        if isinstance(share, str):
+            share = FitOptions.contamination if fitting.auto_share is None else fitting.auto_share
+        placed: dict[str, Any] = _threshold_settings(scores, float(share)) | {"contamination": options.contamination}
+        return cls(columns, roles, profile, stages, count, **placed, sample_scores=scores, device=device)
 
     @property
     def features(self) -> list[str]:
         return self.columns.features
 
+    @cached_property
+    def inputs(self) -> list[str]:
+        """The table's columns that the model reads."""
+        return _columns_of([*self.columns.numbers, *self._other_fields])
+
     @property
-    def detector(self) -> Detector:
-        return _detectors(self.stages)[0]
+    def detectors(self) -> list[Detector]:
+        return [member.detector for member in self._members]
+
+    @property
+    def detector(self) -> Detector | None:
+        return next(iter(self.detectors), None)
+
+    @property
+    def groups(self) -> GroupBaseline | None:
+        """The stage that holds each group's baseline, if the model was fitted with `by`."""
+        return next((stage for stage in self.stages if isinstance(stage, GroupBaseline)), None)
 
     @property
     def principal_components(self) -> int | None:
-        scalings = (stage.scaling for stage in self.stages if isinstance(stage, Detection) and stage.scaling)
-        return next((own.components.shape[1] for own in scalings if own.components is not None), None)
+        components = (member.scaling.components for member in self._members if member.scaling)
+        return next((own.shape[1] for own in components if own is not None), None)
+
+    def with_contamination(self, contamination: float) -> Self:
+        """Move the threshold, without fitting again.
+
+        Parameters
+        ----------
+        contamination : float
+            The share of the fitting sample to flag, from 0 to 0.5. With 0, only rows stranger than all of it are.
+
+        Returns
+        -------
+        TableModel
+            A model with the same scores and the new threshold.
+        """
+        if isinstance(FitOptions(contamination=contamination).contamination, str):
+            raise InputError("`contamination` must be a number to change a fitted model's threshold.")
+        if not len(self.sample_scores):
+            raise InputError(
+                "This model is from gpuanom 0.1, which kept too little to change `contamination`. Fit again."
+            )
+        return replace(self, **_threshold_settings(self.sample_scores, contamination))
 
     def anomaly_score(self, frame: Any) -> Any:
-        """Score each row; higher is stranger.
+        """Score each row. About one fitted row in ``10**s`` scores ``s`` or more.
 
         Parameters
         ----------
@@ -153,6 +201,39 @@ class TableModel:
         """
         return self._apply(frame, "explain")
 
+    def score_rows(self, rows: Sequence[Record]) -> list[ScoredRow]:
+        """Score a few rows quickly, as a web service would. Any number of threads may call this at once.
+
+        Parameters
+        ----------
+        rows : list of dict
+            Each holds the model's columns as JSON-like values: None for a missing value, a dict for a struct, ISO text
+            or a datetime for a time, and seconds or a timedelta for a duration.
+
+        Returns
+        -------
+        list of dict
+            For each row, its `anomaly_score` (None if every feature is missing), `is_anomaly`, and `reasons`, which
+            is a list of texts that is empty unless the row is flagged. All equal a job's.
+        """
+        if not len(rows):
+            return []
+        numbers, schema = plain_matrix(rows, self.columns), self.columns.schema
+        names = self.inputs if numbers is None else self._other_inputs
+        encoded = self.encode([record_chunk(rows, names, schema)] if names else [], CPU, numbers)
+        scores = self.score_batch(encoded, self.device_for(len(rows))).tolist()
+        flagged = [index for index, score in enumerate(scores) if score > self.threshold]
+        found = self.reasons(record_chunk([rows[index] for index in flagged], self.inputs, schema)) if flagged else []
+        reasons = {index: list(map(str, own)) for index, own in zip(flagged, found, strict=True)}
+        return [
+            {
+                "anomaly_score": None if math.isnan(score) else score,
+                "is_anomaly": index in reasons,
+                "reasons": reasons.get(index, []),
+            }
+            for index, score in enumerate(scores)
+        ]
+
     def save(self, path: str | PathLike[str], storage_options: dict[str, Any] | None = None) -> None:
         """Write the model to a file that `gpuanom.load` and `gpuanom.score` read.
 
@@ -165,9 +246,11 @@ class TableModel:
         """
         model_file.write(self.to_state(), path, storage_options)
 
-    def encode(self, chunks: Sequence[pa.RecordBatch], device: Device) -> EncodedRows:
-        """The host's part of scoring: from Arrow columns named `columns.inputs` to arrays."""
-        return self.columns.encode(chunks, device)
+    def encode(self, chunks: Sequence[pa.RecordBatch], device: Device, numbers: Array | None = None) -> EncodedRows:
+        """The host's part of scoring: from Arrow columns that are named `inputs` to arrays. See `Columns.encode`."""
+        rows = self.columns.encode(chunks, device, numbers)
+        rows.lookups = {stage.name: stage.look_up(chunks) for stage in self.stages if stage.fields}
+        return rows
 
     def score_batch(self, rows: EncodedRows, device: Device) -> Array:
         """The one path to a score, for jobs, frames, Dask and `evaluate` alike."""
@@ -192,9 +275,26 @@ class TableModel:
 
         return map_batches(through_stages, rows, device, self._batch_rows(rows, device), len(self.features))
 
+    def reasons(self, chunk: pa.RecordBatch, names: Sequence[str] | None = None) -> list[list[Reason]]:
+        """Why each row stands out. `names` are the scored table's own spellings of the features."""
+        names, found = names or self.features, []
+        features = number_features(self.columns, self.profile, chunk.schema, names)
+        # This may run on a job's client, which need not have the GPU that the workers have.
+        device = self.device_for(len(chunk), "cpu" if self.device == "cpu" else "auto")
+        step = max(1, _EXPLAINED_CELLS // len(names))
+        for part in (chunk.slice(start, step) for start in range(0, len(chunk), step)):
+            rows = self.encode([part], CPU)
+            leading = leading_reasons(self.explain_batch(rows, device), part, rows, self.columns, features, names)
+            for stage in self.stages:
+                for row, reasons in enumerate(leading):
+                    for reason in reasons:
+                        stage.describe(reason, rows, row)
+            found += leading
+        return found
+
     def core_seconds(self, n_rows: int) -> float:
         """Roughly how long one CPU core takes to score this many rows."""
-        return sum(detector.core_seconds(n_rows, detector.n_features_in_) for detector in _detectors(self.stages))
+        return sum(detector.core_seconds(n_rows, detector.n_features_in_) for detector in self.detectors)
 
     def device_for(self, n_rows: int, requested: str | None = None) -> Device:
         """Where to score this many rows from host memory."""
@@ -202,54 +302,88 @@ class TableModel:
 
     def to_state(self) -> State:
         """The content of the model file."""
-        state = State.joined({"profile": self.profile, **{stage.name: stage for stage in self.stages}})
+        state = State.joined(
+            {"columns": self.columns, "profile": self.profile, **{stage.name: stage for stage in self.stages}}
+        )
         state.values["table"] = {name: getattr(self, name) for name in _SETTINGS}
-        state.values["table"] |= {"features": self.features, "roles": list(self.roles.items())}  # a list keeps order
-        state.arrays["score_range"] = self.score_range
+        state.values["table"] |= {"roles": list(self.roles.items())}  # a list keeps order
+        state.arrays |= {"score_range": self.score_range, "sample_scores": self.sample_scores}
         return state
 
     @classmethod
     def from_state(cls, state: State, device: str) -> Self:
         """Take back `to_state()`, checking every array."""
         table = state.values["table"]
-        columns = Columns([str(name) for name in table["features"]])
-        profile = Profile.from_state(state.part("profile"), len(columns.features))
+        columns = Columns.from_state(state.part("columns"))
+        profile = Profile.from_state(state.part("profile"), len(columns.numbers))
         stages = tuple(stage.from_state(state.part(stage.name), columns) for stage in STAGES if state.has(stage.name))
         settings: dict[str, Any] = {name: table[name] for name in _SETTINGS} | {
             "score_range": state.array("score_range", "f8", (2,))
         }
+        settings["sample_scores"] = state.array("sample_scores", "f8", (None,))
         return cls(columns, dict(table["roles"]), profile, stages, **settings, device=device)
 
     def __repr__(self) -> str:
-        return f"TableModel({self.detector!r}, {len(self.features)} features, threshold={self.threshold:.6g})"
+        return f"TableModel({self.detectors!r}, {len(self.features)} features, threshold={self.threshold:.6g})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the model file's content, so it opens in later releases too."""
+        return object.__new__, (PublicClass("TableModel"),), (model_file.encode(self.to_state()), self.device)
+
+    def __copy__(self) -> Self:
+        return self  # it never changes
+
+    def __setstate__(self, state: tuple[bytes, str]) -> None:
+        data, device = state
+        self.__dict__.update(vars(self.from_state(model_file.decode(data, "The pickled model"), device)))
+
+    @cached_property
+    def _members(self) -> list[Member]:
+        return [member for stage in self.stages if isinstance(stage, Detection) for member in stage.members]
+
+    @property
+    def _other_fields(self) -> list[Field]:
+        return [*self.columns.categories, *(field for stage in self.stages for field in stage.fields)]
+
+    @cached_property
+    def _other_inputs(self) -> list[str]:
+        """The columns that are read for anything but a number feature."""
+        return _columns_of(self._other_fields)
 
     def _apply(self, data: Any, method: str) -> Any:
         if (frame := data if is_dask(data) else as_frame(data)) is None:
             raise InputError(f"A table model finds its columns by name, and needs a frame, not {type(data).__name__}.")
         labels = [label for label in getattr(frame, "columns", ()) if isinstance(label, str)]
-        names = [match_name(name, labels, "The model") for name in self.columns.inputs]
+        names = [match_name(name, labels, "The model") for name in self.inputs]
         if is_dask(data):
             from gpuanom.inputs.dask.collections import apply_lazily
 
-            return apply_lazily(self, data[names], method)
+            return apply_lazily(self, data[names], method, self.features)
         frame, compute = frame.select(nw.col(*names)), self.explain_batch if method == "explain" else self.score_batch
         if frame.implementation.is_cudf():
-            result = map_gpu_frame(frame, compute, self.device)
+            result = map_gpu_frame(
+                frame, self.inputs, self.columns, self._other_inputs, self.encode, compute, self.device
+            )
         else:
-            result = map_frame(frame, self.columns.inputs, self.encode, compute, self.device_for(len(frame)))
-        return like_frame(frame, 1 - 2 * (result > self.threshold) if method == "predict" else result, method)
+            result = map_frame(frame, self.inputs, self.encode, compute, self.device_for(len(frame)))
+        return like_frame(
+            frame, 1 - 2 * (result > self.threshold) if method == "predict" else result, method, self.features
+        )
 
     def _batch_rows(self, rows: EncodedRows, device: Device) -> int:
         """A GPU takes a batch whole; the CPU shares it among the threads that this call may use."""
         return max(1, -(-len(rows) // (thread_count() if device is CPU else 1)))
 
 
-def _detectors(stages: Sequence[Stage]) -> list[Detector]:
-    return [stage.detector for stage in stages if isinstance(stage, Detection)]
+def _columns_of(fields: Sequence[Field]) -> list[str]:
+    return list(dict.fromkeys(field.path[0] for field in fields))
 
 
-def _score_range(scores: np.ndarray, threshold: float) -> np.ndarray:
-    """Bounds that show the bulk of the scores and the threshold, whatever the most extreme scores are."""
-    scores, threshold = np.minimum(scores, 1e300), min(threshold, 1e300)
-    low, high = scores.min(), max(weighted_quantile(scores, 0.99), threshold)
-    return np.array([low, high + (0.6 * (high - low) or 1.0)])
+def _threshold_settings(scores: np.ndarray, contamination: float) -> dict[str, Any]:
+    threshold = flagging_threshold(scores, contamination)
+    return {
+        "contamination": contamination,
+        "threshold": threshold,
+        "expected_share": float((scores > threshold).mean()),
+        "score_range": np.array([0, math.ceil(max(threshold, math.log10(len(scores)))) + 1.0]),
+    }

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_moment, is_number
+from gpuanom.inputs.arrow import is_number
 from gpuanom.sources.listing import Inputs, Listing, Request, SourceFile
 from gpuanom.sources.registry import open_source
 from gpuanom.sources.schema import Column, Layout, common_type, pandas_index, unify
@@ -40,23 +40,6 @@ class Dataset:
 
     def match(self, wanted: str, asked_by: str) -> str:
         return match_name(wanted, list(self.columns), asked_by)
-
-    def require_numbers(self, names: Sequence[str]) -> None:
-        """Stop unless every file holds numbers, or nothing but nulls, in each of these columns."""
-        faults = {
-            layout: [name for name in names if not _holds_numbers(layout, self.columns[name])]
-            for layout in {piece.layout for piece in self.row_groups}
-        }
-        for piece in self.row_groups:
-            for name in faults[piece.layout]:
-                kind, remedy = (
-                    piece.layout.type_of(name),
-                    "Fix the file, or leave the column out with `exclude` and fit again.",
-                )
-                if kind is None:
-                    raise InputError(f"{piece.file.location} has no column {name!r}. {remedy}")
-                if not _is_all_null(self.source, piece, name):
-                    raise InputError(f"{piece.file.location} holds {kind}, not numbers, in column {name!r}. {remedy}")
 
 
 def open_dataset(inputs: Inputs, storage_options: Mapping[str, Any] | None = None, where: str | None = None) -> Dataset:
@@ -163,11 +146,6 @@ class _Planner:
         if not matches:
             return self._partition_bounds(file, name)
         return group.bounds(matches[0]) if len(matches) == 1 and matches[0] not in layout.periods else None
-
-
-def _holds_numbers(layout: Layout, column: Column) -> bool:
-    kind = layout.type_of(column.name) or (column.type if column.is_partition else None)
-    return kind is not None and (is_number(kind) or (is_moment(kind) and not column.is_number))
 
 
 def _ignoring_empty_numbers(source: Source, column: Column, row_groups: list[Piece]) -> Column:

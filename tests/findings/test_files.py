@@ -97,7 +97,7 @@ def test_hostile_names_and_values_stay_text(tmp_path, rng):
 
 def test_the_page_has_every_part(tmp_path, rng):
     for day in (1, 2, 10):
-        write(tmp_path / "in" / f"day={day}" / "a.parquet", readings(rng, 1000) | {"user_id": np.ones(1000)})
+        write(tmp_path / "in" / f"day={day}" / "a.parquet", readings(rng, 1000) | {"user_id": rng.random(1000)})
     result = job(tmp_path)
     text = Page(result).check().text
     for part in (

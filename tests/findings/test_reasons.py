@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 import gpuanom
 from gpuanom.cli.summary import show_job
 from gpuanom.core.text import number, percent
-from gpuanom.jobs.results import _explain
+from gpuanom.device import CPU
 from gpuanom.model.catalog import DETECTORS
+from gpuanom.model.columns import Columns
+from gpuanom.model.fields import Field
 from gpuanom.model.profile import Profile
-from gpuanom.model.reasons import Feature, reasons_of
+from gpuanom.model.reasons import Feature, Reason, leading_reasons, number_features
 from tests.data import TAXI, needs_real_data
 from tests.findings.helpers import by_row, job, readings, write
 
@@ -55,10 +57,10 @@ def test_the_terminal_shows_the_first_row_of_each_group(tmp_path, rng, capsys):
 
 
 def test_a_client_without_a_gpu_explains_for_workers_with_one(tmp_path, rng):
-    model, values = job(tmp_path, readings(rng, 500), detector="knn").model, rng.normal(size=(5, 4))
-    expected = _explain(model, values)
-    model.detector.set_params(device="cuda", algorithm="cuml")
-    np.testing.assert_allclose(_explain(model, values), expected)
+    model, chunk = job(tmp_path, readings(rng, 500), detector="knn").model, pa.record_batch(readings(rng, 5))
+    expected = str([list(map(str, row)) for row in model.reasons(chunk)])
+    model.detector.set_params(algorithm="cuml")
+    assert str([list(map(str, row)) for row in model.reasons(chunk)]) == expected
 
 
 def test_reasons_name_the_columns_under_pca(tmp_path, rng):
@@ -89,7 +91,7 @@ def test_reasons_are_in_each_type_s_own_units(tmp_path, rng):
     assert rows[1]["at"] == datetime.datetime(1970, 1, 2, tzinfo=datetime.UTC)
     assert rows[2]["reasons"].startswith("wait = 7200 s (usually 1 s to 2 s)")
     assert rows[3]["reasons"].startswith("price = 99999.1 (usually 1")
-    assert rows[4]["reasons"].startswith("failed = true (top 1%, usually false to true)")
+    assert rows[4]["reasons"].startswith("failed = true (1% of rows)")
 
 
 def test_a_common_sentinel_is_not_called_usual(rng):
@@ -103,25 +105,32 @@ def test_a_narrow_range_far_from_zero_keeps_its_digits():
 
 
 def test_a_value_inside_the_usual_range_says_how_rare_it_is():
-    column = feature([1] * 975 + [2] * 25 + [np.nan] * 1000)
-    assert column.context(2) == "top 2.5%, usually 1 to 2"
-    assert column.context(1) == "usually 1 to 2"
-    assert column.context(np.nan) == "scored as its median, 1"
+    column = feature([1.5] * 975 + [2.5] * 25 + [np.nan] * 1000)
+    assert Reason.of_number(column, 2.5, 1).context == "top 2.5%, usually 1.5 to 2.5"
+    assert Reason.of_number(column, 1.5, 1).context == "usually 1.5 to 2.5"
+
+
+def test_a_code_is_neither_high_nor_low():
+    column = feature([1] * 975 + [2] * 25)
+    known, unknown = (Reason.of_number(column, value, 1) for value in (2.0, 50.0))
+    assert (str(known), known.trait) == ("x = 2 (2.5% of rows)", "x = 2")
+    assert (str(unknown), unknown.trait) == ("x = 50 (usually 1 to 2)", "high x")
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=30), st.floats())
 def test_any_column_can_describe_any_value(values, value):
-    column = feature(values)
-    (reason,) = reasons_of(np.array([[value]]), np.ones((1, 1)), [column])[0]
+    reason = Reason.of_number(feature(values), value, 1)
     assert str(reason).startswith("x ") and "nan" not in str(reason)
 
 
 @given(st.lists(st.floats(-5, 5), min_size=6, max_size=6))
 def test_reasons_are_the_largest_positive_contributions(contributions):
-    profile = Profile.of(np.eye(6))
-    features = [Feature(f"x{at}", pa.float64(), profile, at) for at in range(6)]
-    (reasons,) = reasons_of(np.zeros((1, 6)), np.array([contributions]), features)
-    given_ = [contributions[reason.feature.index] for reason in reasons]
+    names, profile = [f"x{at}" for at in range(6)], Profile.of(np.eye(6))
+    columns, chunk = Columns(tuple(Field(name, (name,)) for name in names)), pa.record_batch([[0.0]] * 6, names)
+    features = number_features(columns, profile, chunk.schema, names)
+    rows = columns.encode([chunk], CPU)
+    (reasons,) = leading_reasons(np.array([contributions]), chunk, rows, columns, features, names)
+    given_ = [contributions[reason.index] for reason in reasons]
     assert given_ == pytest.approx(sorted(contributions, reverse=True)[: len(reasons)], abs=1e-3)
     assert len(reasons) <= 3 and all(value > 0 for value in given_)
     assert reasons or max(contributions) < 1e-300

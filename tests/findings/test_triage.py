@@ -61,8 +61,8 @@ def test_a_sentinel_too_common_for_the_fence_is_known_by_its_look(rng, sentinel)
     values = rng.normal(size=1000)
     values[:200] = sentinel
     feature = Feature("x", pa.float64(), Profile.of(values.astype("f4")[:, None]), 0)
-    rows = [TopRow([Reason(feature, float(np.float32(sentinel)), 1)], 0, True)] * 3
-    (group,) = group_rows(rows, [feature], places(1))
+    rows = [TopRow([Reason.of_number(feature, float(np.float32(sentinel)), 1)], 0, True)] * 3
+    (group,) = group_rows(rows, places(1))
     assert (group.kind, group.title) == (Kind.MEASUREMENT, f"repeated x = {sentinel}")
 
 
@@ -89,8 +89,8 @@ def test_a_partition_in_other_units_and_one_that_lost_a_column(tmp_path, rng):
 
 def test_gaps_in_a_file_only_account_for_rows_that_stand_out_by_a_gap():
     feature = Feature("x", pa.float64(), Profile.of(np.linspace(-1, 1, 100)[:, None]), 0)
-    rows = [TopRow([Reason(feature, value, 1)], 1, True) for value in (np.nan, 500.0)]
-    groups = group_rows(rows, [feature], places(100, missing=[0, 10_000], names=["a", "b"]))
+    rows = [TopRow([Reason.of_number(feature, value, 1)], 1, True) for value in (np.nan, 500.0)]
+    groups = group_rows(rows, places(100, missing=[0, 10_000], names=["a", "b"]))
     assert [group.title for group in groups] == ["from b", "extreme x"]
 
 
@@ -147,8 +147,8 @@ def test_luck_alone_marks_no_place(seed, size, rate):
 def test_groups_divide_the_flagged_rows_and_describe_them(drawn):
     profile = Profile.of(np.linspace(-1, 1, 100)[:, None].repeat(5, axis=1))
     features = [Feature(f"x{at}", pa.float64(), profile, at) for at in range(5)]
-    rows = [TopRow([Reason(features[at], 2.0, 1) for at in own], 0, flag) for own, flag in drawn]
-    groups = group_rows(rows, features, places(1))
+    rows = [TopRow([Reason.of_number(features[at], 2.0, 1) for at in own], 0, flag) for own, flag in drawn]
+    groups = group_rows(rows, places(1))
     assert sorted(at for group in groups for at in group.rows) == [
         at for at, (own, flag) in enumerate(drawn) if own and flag
     ]

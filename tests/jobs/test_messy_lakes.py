@@ -109,7 +109,10 @@ def truncated(path):
 
 FAULTS = {
     "missing": (lambda p: pq.write_table(B.drop_columns("fare"), p), "has no column 'fare'"),
-    "text": (lambda p: pq.write_table(cast(B, fare="string"), p), "holds string, not numbers, in column 'fare'"),
+    "text": (
+        lambda p: pq.write_table(changed(B, fare=B["driver"].chunk(0)), p),
+        "Column 'fare' holds the text '[a-z]+', not a number",
+    ),
     "twice": (lambda p: pq.write_table(B.append_column("fare", B["fare"]), p), "two columns named 'fare'"),
     "truncated": (truncated, "truncated"),
     "feather": (lambda p: B.to_pandas().to_feather(p), "Feather"),
@@ -147,7 +150,7 @@ def test_another_format_in_the_folder(tmp_path):
 
 def test_columns_that_differ_only_by_case_in_one_file_stay_apart(tmp_path):
     write(tmp_path / "in", [A.append_column("Fare", A["distance"]).append_column("a.b", A["seats"])])
-    assert gpuanom.fit(tmp_path / "in").features == ["a.b", "distance", "Fare", "fare", "seats"]
+    assert gpuanom.fit(tmp_path / "in").features == ["a.b", "distance", "Fare", "fare", "seats", "driver"]
     with pytest.raises(InputError, match="could be any of"):
         gpuanom.fit(tmp_path / "in", columns=["FARE"])
 

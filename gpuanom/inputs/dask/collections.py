@@ -85,18 +85,21 @@ def _take(block: Any, positions: np.ndarray | None) -> np.ndarray:
     return rows.read(0, len(rows), CPU) if positions is None else rows.take(positions)
 
 
-def apply_lazily(model: Any, X: Any, method: str) -> Any:
-    """Call a model's public `method` on each block. The result has the same partitions and index as `X`."""
+def apply_lazily(model: Any, X: Any, method: str, features: list[str] | None = None) -> Any:
+    """Call a model's public `method` on each block. The result has the same partitions and index as `X`.
+
+    `features` are the columns of an explanation, if they are not those of `X`.
+    """
     X = _whole_rows(X)
     if hasattr(model, "check_columns"):  # A table model has already picked its columns by name.
         model.check_columns(X.shape[1], _names(X))
     dtype = np.int64 if method == "predict" else np.float64
-    shape = (0, X.shape[1]) if method == "explain" else (0,)
+    shape = (0, len(features) if features else X.shape[1]) if method == "explain" else (0,)
     if isinstance(X, da.Array):
         meta = np.empty_like(X._meta, dtype, shape=shape) if on_gpu(X._meta) else np.empty(shape, dtype)
         arguments = X, "ij", _as_one_key(model), None, method, None
         return da.blockwise(_apply_to_block, "ij"[: len(shape)], *arguments, concatenate=True, meta=meta, token=method)
-    meta = like_frame(nw.from_native(X._meta), np.empty(shape, dtype), method)
+    meta = like_frame(nw.from_native(X._meta), np.empty(shape, dtype), method, features)
     return X.map_partitions(_apply_to_block, _as_one_key(model), method, meta=meta, enforce_metadata=False)
 
 

@@ -1,18 +1,24 @@
 """The contract that every stage of a table model keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
+import pyarrow as pa
 
 from gpuanom.core.model_file import State
+from gpuanom.core.typing import Array
+from gpuanom.device import Device
 from gpuanom.inputs import Rows
-from gpuanom.model.batch import Batch
+from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
+from gpuanom.model.fields import Field
+from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
 from gpuanom.model.profile import Profile
+from gpuanom.model.reasons import Reason
 
 
 @dataclass
@@ -24,6 +30,10 @@ class Fitting:
     profile: Profile  # of `Batch.values`, so that column statistics are computed once
     device: str
     spreading: Callable[[np.ndarray], Rows]  # lets a detector share its fit among a cluster's workers
+    chunks: Sequence[pa.RecordBatch]  # the sample as it was read
+    kept_rows: np.ndarray  # those of its rows that have a feature, and so are fitted on
+    groups: GroupSample | None
+    auto_share: float | None = None  # the share of the sample that the detectors' own thresholds flag
 
 
 class Stage(ABC):
@@ -36,6 +46,15 @@ class Stage(ABC):
     def fit(cls, sample: Batch, fitting: Fitting) -> Self | None:
         """The fitted stage, which has also been applied to `sample`; or None if this model has no use for it."""
 
+    @property
+    def fields(self) -> Sequence[Field]:
+        """What `look_up` reads besides the features."""
+        return ()
+
+    def look_up(self, chunks: Sequence[pa.RecordBatch]) -> np.ndarray:
+        """For a stage with `fields`, the host's part of its work: one entry per row, for `Batch.lookups`."""
+        raise NotImplementedError
+
     @abstractmethod
     def apply(self, batch: Batch) -> None:
         """Change the batch's values or add to its score, on its device. Many threads call this at once."""
@@ -43,6 +62,9 @@ class Stage(ABC):
     def explain(self, batch: Batch) -> None:
         """Add each feature's share of this stage's score to `batch.contributions`."""
         self.apply(batch)
+
+    def describe(self, reason: Reason, rows: EncodedRows, row: int) -> None:  # noqa: B027
+        """Reword a reason for which this stage knows better what is usual."""
 
     @abstractmethod
     def to_state(self) -> State:
@@ -52,3 +74,9 @@ class Stage(ABC):
     @abstractmethod
     def from_state(cls, state: State, columns: Columns) -> Self:
         """Take back `to_state()`, refusing through `state.require` whatever a kernel could not safely use."""
+
+
+def share_out(totals: Array, parts: Array, device: Device) -> Array:
+    """Divide each row's total among the columns, in proportion to their `parts`."""
+    parts = device.xp.minimum(parts, 1e300)
+    return parts / device.xp.maximum(parts.sum(axis=1, keepdims=True), 1e-300) * totals[:, None]

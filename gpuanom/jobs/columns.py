@@ -1,0 +1,134 @@
+"""Where a dataset meets a model: choosing its columns for a new model, or finding those of a saved one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow as pa
+
+from gpuanom.core.names import match_name
+from gpuanom.errors import InputError
+from gpuanom.inputs.arrow import is_moment, is_number
+from gpuanom.jobs.executors.threads import Executor
+from gpuanom.jobs.sample import sample_rows
+from gpuanom.model.columns import Columns
+from gpuanom.model.fields import as_numbers, is_text, leaves
+from gpuanom.model.group_keys import GroupKey
+from gpuanom.model.options import FitOptions
+from gpuanom.model.roles import HEAD_ROWS, Choice
+from gpuanom.model.table_model import TableModel
+from gpuanom.sources.dataset import Dataset, Piece
+from gpuanom.sources.reading import Reader
+
+_REMEDY = "Fix the file, or leave the column out with `exclude` and fit again."
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows to fit on, and what they showed about the columns."""
+
+    chunks: list[pa.RecordBatch]
+    carried: pa.Table
+    columns: Columns
+    roles: dict[str, str]
+    group_keys: tuple[GroupKey, ...]
+
+
+def schema_of(dataset: Dataset) -> pa.Schema:
+    return pa.schema({name: column.type for name, column in dataset.columns.items()})
+
+
+def read_sample(
+    dataset: Dataset,
+    options: FitOptions,
+    executor: Executor,
+    size_for: Callable[[int], int | None] | None = None,
+    carried: Sequence[str] = (),
+) -> Sample:
+    """Choose the columns and sample them. `size_for` gives the number of rows from the number of features."""
+    choice = Choice(schema_of(dataset), _set_aside(dataset), options, partial(_read_head, dataset))
+    sample = None
+    if choice.width:
+        reader, size = Reader.of(dataset, choice.inputs, carried), (size_for or options.sample_size)(choice.width)
+        chunks, table, files = sample_rows(dataset, reader, size, options.seed, executor)
+        sample = Sample(chunks, table, choice.settle(chunks, files), choice.roles, choice.keys)
+    if sample and sample.columns.features:
+        _require_numbers(dataset, sample.columns)
+        return sample
+    if choice.lists:  # such as embeddings, which are scored when there is nothing else
+        return read_sample(dataset, replace(options, columns=choice.lists), executor, size_for, carried)
+    reasons = "; ".join(f"{name}: {role}" for name, role in list(choice.roles.items())[:12])
+    raise InputError(f"{dataset.listing.inputs[0]} has no column to score ({reasons}). Name some with `columns`.")
+
+
+def find_columns(dataset: Dataset, model: TableModel) -> tuple[list[str], dict[str, str]]:
+    """The dataset's spellings of `model.inputs`, and the role of each of its columns."""
+    inputs = [dataset.match(name, "The model") for name in model.inputs]
+    _require_present(dataset, inputs)
+    _require_numbers(dataset, model.columns)
+    folded = {name.casefold(): role for name, role in model.roles.items()}
+    names = [field.name for field, _ in leaves(schema_of(dataset))]
+    return inputs, {name: model.roles.get(name) or folded.get(name.casefold(), "not in the model") for name in names}
+
+
+def feature_names(dataset: Dataset, model: TableModel) -> list[str]:
+    """The model's features as the dataset spells them."""
+    fields = *model.columns.numbers, *model.columns.categories
+    return [dataset.match(own.path[0], "The model") + own.name[len(own.path[0]) :] for own in fields]
+
+
+def _set_aside(dataset: Dataset) -> dict[str, str]:
+    """The columns that are not scored unless they are chosen, for a reason that only the files show."""
+    layouts, reasons = {piece.layout for piece in dataset.row_groups}, {}
+    for name, column in dataset.columns.items():
+        kinds = {layout.type_of(name) for layout in layouts} - {pa.null()}
+        if column.is_partition or column.is_pandas_index:
+            reasons[name] = "a partition key" if column.is_partition else "a pandas index"
+        elif not column.is_number and None in kinds:
+            reasons[name] = "absent from some files"
+        elif not column.is_number and len(kinds) > 1 and is_text(column.type) and not all(map(is_text, kinds)):
+            reasons[name] = "of different types in different files"
+    return reasons
+
+
+def _read_head(dataset: Dataset, names: list[str]) -> list[pa.RecordBatch]:
+    _require_present(dataset, names)
+    reader, chunks, wanted = Reader.of(dataset, names, filtered=False), [], HEAD_ROWS
+    for piece in dataset.row_groups[:HEAD_ROWS]:
+        chunks.append(reader.chunk(next(reader.batches([piece]))).slice(0, wanted))
+        if not (wanted := wanted - len(chunks[-1])):
+            break
+    return chunks
+
+
+def _require_present(dataset: Dataset, names: Sequence[str]) -> None:
+    for layout, piece in {piece.layout: piece for piece in reversed(dataset.row_groups)}.items():
+        for name in names:
+            if layout.type_of(name) is None and not dataset.columns[name].is_partition:
+                raise InputError(f"{piece.file.location} has no column {name!r}. {_REMEDY}")
+
+
+def _require_numbers(dataset: Dataset, columns: Columns) -> None:
+    """Where a file stores a number feature in another type, read it now, so that a job stops before it starts."""
+    layouts, spellings = {piece.layout for piece in dataset.row_groups}, list(dataset.columns)
+    for field in columns.numbers:
+        if field.name != field.path[0] or field.name in columns.from_text:
+            continue
+        name = match_name(field.name, spellings, "The model")
+        takes_times = not dataset.columns[name].is_number
+        kinds = {layout: layout.type_of(name) or dataset.columns[name].type for layout in layouts}
+        doubtful = {own for own, kind in kinds.items() if not (is_number(kind) or (takes_times and is_moment(kind)))}
+        for piece in dataset.row_groups if doubtful else ():
+            if piece.layout in doubtful:
+                _require_numbers_in(dataset, piece, name)
+
+
+def _require_numbers_in(dataset: Dataset, piece: Piece, name: str) -> None:
+    for batch in Reader.of(dataset, [name], filtered=False).batches([piece]):
+        (values,) = batch.features
+        try:
+            if is_moment(values.type) and values.null_count < len(values):
+                raise InputError(f"Column {name!r} holds {values.type}, where other files hold numbers.")
+            as_numbers(values, name, allow_other_text=False)
+        except InputError as error:
+            raise InputError(f"{piece.file.location}: {error} {_REMEDY}") from error

@@ -1,0 +1,93 @@
+"""What `by` names: the values that put a row in its group."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpuanom.core.names import match_name
+from gpuanom.errors import InputError
+from gpuanom.inputs.arrow import is_moment, stored_type
+from gpuanom.inputs.text import as_texts
+from gpuanom.model.fields import Field, is_text, leaves, read_fields
+from gpuanom.model.keys import combine_keys, keys_of
+
+WHOLE_TABLE_KEY = 1
+
+_TIME_PARTS = {"hour": pc.hour, "weekday": pc.day_of_week, "month": pc.month}
+_WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+
+
+class GroupKey(NamedTuple):
+    field: Field
+    time_part: str | None = None
+    zone: str | None = None  # of the fitted column, so that the same instant is always in the same group
+
+    @property
+    def name(self) -> str:
+        return f"{self.time_part}({self.field.name})" if self.time_part else self.field.name
+
+    @classmethod
+    def from_json(cls, saved: Sequence[Any]) -> "GroupKey":
+        return cls(Field.from_json(saved[0]), *saved[1:])
+
+    def values(self, chunk: pa.RecordBatch) -> pa.Array:
+        (values,) = read_fields(chunk, [self.field])
+        if pa.types.is_nested(values.type):
+            raise InputError(f"`by` cannot group by {self.name}, which holds {values.type}.")
+        if not self.time_part or values.null_count == len(values):
+            return values
+        try:
+            return _TIME_PARTS[self.time_part](self._moments(values.cast(stored_type(values.type))))
+        except pa.ArrowException as error:
+            raise InputError(f"`by` cannot take {self.name} of the {values.type} in that column: {error}") from error
+
+    def _moments(self, values: pa.Array) -> pa.Array:
+        if is_text(values.type):
+            # Text with an offset already shows the time on the local clock.
+            clock = pc.replace_substring_regex(values, r"(:\d\d(\.\d+)?)\s?(Z|[+-]\d\d(:?\d\d)?)$", r"\1")
+            has_offsets = self.zone and not clock.equals(values)
+            return values.cast(pa.timestamp("ns", self.zone)) if has_offsets else clock.cast(pa.timestamp("ns"))
+        if self.zone and getattr(values.type, "tz", None):
+            return values.cast(pa.timestamp(values.type.unit, self.zone))
+        return values
+
+
+def parse_keys(texts: Sequence[str], schema: pa.Schema) -> tuple[GroupKey, ...]:
+    found = {field.name: (field, kind) for field, kind in leaves(schema)}
+    keys = []
+    for text in texts:
+        call = None if text in found else re.fullmatch(r"\s*(\w+)\(\s*(.+?)\s*\)\s*", text)
+        field, kind = found[match_name(call[2] if call else text, list(found), "`by`")]
+        part = call[1].lower() if call else None
+        if part and part not in _TIME_PARTS:
+            raise InputError(f"`by` names {text!r}, but the parts of a time are {', '.join(_TIME_PARTS)}.")
+        if part and not (is_moment(kind) or is_text(kind)):
+            raise InputError(f"`by` names {text!r}, but {field.name!r} holds {kind}, not times.")
+        keys.append(GroupKey(field, part, getattr(kind, "tz", None) if part else None))
+    return tuple(dict.fromkeys(keys))
+
+
+def nested_keys(values: Sequence[pa.Array]) -> list[np.ndarray]:
+    """Each row's group under no key, under the first, under the first two, and so on."""
+    keys = [np.full(len(values[0]), WHOLE_TABLE_KEY, np.uint64)]
+    for own in values:
+        keys.append(combine_keys(keys[-1], keys_of(own)))
+    return keys
+
+
+def group_labels(keys: Sequence[GroupKey], values: Sequence[pa.Array]) -> pa.Array:
+    """Such as "origin = LGA, hour(ts) = 7", for each row."""
+    parts = []
+    for key, own in zip(keys, values, strict=True):
+        plain = pa.chunked_array([own.cast(stored_type(own.type))])
+        if key.time_part == "weekday" and own.null_count < len(own):
+            texts = pa.array(_WEEKDAYS).take(own)
+        else:
+            texts = pa.array(as_texts(plain), pa.string())
+        label = pc.binary_join_element_wise(f"{key.name} = ", pc.utf8_slice_codeunits(texts, 0, 80), "")
+        parts.append(pc.if_else(plain.is_null(nan_is_null=True).combine_chunks(), f"{key.name} missing", label))
+    return pc.binary_join_element_wise(*parts, ", ").cast(pa.large_string())

@@ -1,0 +1,180 @@
+"""Category and group values as 64-bit keys, and finding them without making Python objects.
+
+Equal values get equal keys whatever their type, so 7, 7.0 and "7" are one value, and a model still applies when a
+later file stores a column differently. A missing value's key is 0.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+from numba import njit
+
+from gpuanom.core.sampling import draw
+from gpuanom.inputs.arrow import is_moment, is_number, plain_numbers
+
+MISSING_KEY = np.uint64(0)
+ABSENT = -1
+
+_WHOLE, _FRACTIONAL = np.uint64(1), np.uint64(0x5851F42D4C957F2D)
+
+
+def per_value(values: pa.Array, function: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+    """`function(values)`. With a dictionary, it runs on the dictionary alone, and each row takes its entry's result."""
+    if not pa.types.is_dictionary(values.type):
+        return function(values)
+    dictionary, indices = values.dictionary, values.indices.cast(pa.int32())
+    if len(dictionary) > len(values):
+        return function(dictionary.take(indices))
+    if indices.null_count:
+        indices = indices.fill_null(len(dictionary))
+        dictionary = pa.concat_arrays([dictionary, pa.nulls(1, dictionary.type)])
+    return _gather(function(dictionary), indices.to_numpy())
+
+
+def keys_of(values: pa.Array) -> np.ndarray:
+    return per_value(values, _plain_keys)
+
+
+def _plain_keys(values: pa.Array) -> np.ndarray:
+    kind = values.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return _plain_keys(values.storage)
+    if values.null_count == len(values):
+        return np.zeros(len(values), np.uint64)
+    if pa.types.is_integer(kind):
+        keys = _whole_keys(
+            (values.fill_null(0) if values.null_count else values).cast(pa.int64(), safe=False).to_numpy()
+        )
+    elif pa.types.is_decimal(kind) and kind.scale == 0:  # too long for a float, perhaps
+        return _plain_keys(values.cast(pa.string()))
+    elif is_number(kind) or is_moment(kind):
+        return _float_keys(np.array(plain_numbers(values).to_numpy(zero_copy_only=False), np.float64))
+    else:
+        texts = values.cast(pa.large_binary())
+        _, offsets, data = texts.buffers()
+        ends = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset).copy()
+        characters = np.frombuffer(data or b"", np.uint8)
+        characters.flags.writeable = False  # Numba would compile once more for a writeable array
+        keys = _text_keys(characters, ends)
+    if values.null_count:
+        keys[values.is_null().to_numpy(zero_copy_only=False)] = MISSING_KEY
+    return keys
+
+
+class KeyIndex:
+    """Numbers distinct keys in the order in which they are added. Any number of threads may `find` at once."""
+
+    def __init__(self, keys: np.ndarray | None = None) -> None:
+        self._count, self._slots = 0, np.zeros((4, 2), np.uint64)
+        if keys is not None:
+            self.add(np.array(keys))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's number, or `ABSENT`."""
+        return _find(self._slots, keys)
+
+    def add(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each key's number, and the positions at which new keys first appear."""
+        if 2 * (self._count + len(keys)) > len(self._slots):
+            self._slots = _resized(self._slots, 1 << (2 * (self._count + len(keys))).bit_length())
+        numbers, firsts = _add(self._slots, keys, self._count)
+        self._count += len(firsts)
+        return numbers, firsts
+
+
+@njit(nogil=True, cache=True)
+def combine_keys(parents: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """The key of each pair of a group and a value within it."""
+    out = np.empty(len(keys), np.uint64)
+    for row in range(len(keys)):
+        out[row] = draw(draw(parents[row], 0) ^ keys[row], 1)
+    return out
+
+
+@njit(nogil=True, cache=True)
+def _gather(entries: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    out = np.empty(len(indices), entries.dtype)
+    for row in range(len(indices)):
+        out[row] = entries[np.uint32(indices[row])]
+    return out
+
+
+@njit(nogil=True, cache=True)
+def _whole_keys(values: np.ndarray) -> np.ndarray:
+    out = np.empty(len(values), np.uint64)
+    for row in range(len(values)):
+        out[row] = draw(_WHOLE, values[row])
+    return out
+
+
+@njit(nogil=True, cache=True)
+def _float_keys(values: np.ndarray) -> np.ndarray:
+    out, bits = np.zeros(len(values), np.uint64), values.view(np.int64)
+    for row, value in enumerate(values):
+        if value == np.floor(value) and abs(value) < 2.0**63:
+            out[row] = draw(_WHOLE, np.int64(value))
+        elif value == value:
+            out[row] = draw(_FRACTIONAL, bits[row])
+    return out
+
+
+@njit(nogil=True, cache=True)
+def _text_keys(characters: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    out = np.empty(len(ends) - 1, np.uint64)
+    for row in range(len(out)):
+        start, stop = ends[row], ends[row + 1]
+        digits = start + (stop > start and characters[start] == ord("-"))
+        # Only the usual spelling counts as a number, so "007" and "7" stay apart.
+        is_whole = 0 < stop - digits <= 19 and (characters[digits] != ord("0") or stop - start == 1)
+        hashed, whole = np.uint64(0xCBF29CE484222325), np.int64(0)
+        for at in range(start, stop):
+            character = characters[np.uint64(at)]
+            hashed = (hashed ^ np.uint64(character)) * np.uint64(0x100000001B3)  # FNV-1a
+            if is_whole and at >= digits:
+                is_whole, whole = ord("0") <= character <= ord("9"), 10 * whole + (np.int64(character) - ord("0"))
+        out[row] = draw(_WHOLE, -whole if digits > start else whole) if is_whole else draw(hashed, stop - start)
+    return out
+
+
+@njit(inline="always")
+def _slot_of(slots: np.ndarray, key: np.uint64) -> np.uint64:
+    """The slot that holds `key`, or the empty one where it belongs. A slot is a key and its number plus one."""
+    mask = np.uint64(len(slots) - 1)
+    slot = key & mask
+    while slots[slot, 0] != key and slots[slot, 1]:
+        slot = (slot + np.uint64(1)) & mask
+    return slot
+
+
+@njit(nogil=True, cache=True)
+def _find(slots: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    out = np.empty(len(keys), np.int32)
+    for row in range(len(keys)):
+        out[row] = np.int32(slots[_slot_of(slots, keys[row]), 1]) - 1
+    return out
+
+
+@njit(nogil=True, cache=True)
+def _add(slots: np.ndarray, keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    numbers, firsts, new = np.empty(len(keys), np.int32), np.empty(len(keys), np.int64), 0
+    for row in range(len(keys)):
+        slot = _slot_of(slots, keys[row])
+        if not slots[slot, 1]:
+            firsts[new], new = row, new + 1
+            slots[slot, 0], slots[slot, 1] = keys[row], count + new
+        numbers[row] = np.int32(slots[slot, 1]) - 1
+    return numbers, firsts[:new]
+
+
+@njit(nogil=True, cache=True)
+def _resized(slots: np.ndarray, size: int) -> np.ndarray:
+    out = np.zeros((size, 2), np.uint64)
+    for old in range(len(slots)):
+        if slots[old, 1]:
+            slot = _slot_of(out, slots[old, 0])
+            out[slot, 0], out[slot, 1] = slots[old, 0], slots[old, 1]
+    return out

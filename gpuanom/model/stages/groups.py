@@ -1,0 +1,146 @@
+"""The stage that measures each number from its group's centre, in units of its group's spread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+from numba import njit
+
+from gpuanom.core.model_file import State
+from gpuanom.core.typing import Array
+from gpuanom.device import pooled
+from gpuanom.device.cache import DeviceCache
+from gpuanom.device.launch import launch
+from gpuanom.model.batch import Batch, EncodedRows
+from gpuanom.model.columns import Columns
+from gpuanom.model.fields import Field
+from gpuanom.model.group_keys import WHOLE_TABLE_KEY, GroupKey, nested_keys
+from gpuanom.model.group_statistics import borrowing, own_statistics
+from gpuanom.model.keys import ABSENT, KeyIndex
+from gpuanom.model.profile import Profile
+from gpuanom.model.reasons import Reason
+from gpuanom.model.stages.base import Fitting, Stage
+
+
+@dataclass(frozen=True)
+class GroupBaseline(Stage):
+    """Groups are numbered by depth, which is how many of the keys they fix. Group 0 is the whole table."""
+
+    name = "groups"
+
+    keys: tuple[GroupKey, ...]
+    group_keys: np.ndarray
+    depths: np.ndarray
+    labels: pa.Array
+    table: np.ndarray  # (groups, numbers, 2): the centre, and 1 over the spread
+    profile: Profile  # of the standardised sample
+    _on_device: DeviceCache = field(default_factory=DeviceCache)
+
+    @classmethod
+    def fit(cls, sample: Batch, fitting: Fitting) -> Self | None:
+        if not (groups := fitting.groups):
+            return None
+        records, profile = groups.records[: len(groups)], fitting.profile
+        order = np.lexsort((records["key"], records["depth"]))  # the order in which tasks met the groups must not show
+        keys, depths = (
+            np.append(np.uint64(WHOLE_TABLE_KEY), records["key"][order]),
+            np.append(0, records["depth"][order]),
+        )
+        parents = np.append(0, KeyIndex(keys).find(records["parent"][order]))
+        own = own_statistics(groups.values[: len(groups)], groups.priorities[: len(groups)] > 0)[:, order]
+        centers, spreads = np.empty((2, len(keys), len(profile.median)))
+        centers[0], spreads[0] = profile.median, np.where(profile.spread > 0, np.clip(profile.spread, 1e-300, 1e300), 1)
+        for depth in range(1, len(groups.keys) + 1):
+            members = np.flatnonzero(depths == depth)
+            for column in range(centers.shape[1]):
+                above = centers[parents[members], column], spreads[parents[members], column]
+                centers[members, column], spreads[members, column] = borrowing(own[:, members - 1, column], *above)
+        labels = pa.concat_arrays(
+            [pa.array(["the whole table"], pa.large_string()), pa.concat_arrays(groups.labels).take(order)]
+        )
+        stage = cls(groups.keys, keys, depths, labels, np.stack([centers, 1 / spreads], axis=2), profile)
+        sample.lookups[cls.name] = stage.look_up(fitting.chunks)[fitting.kept_rows]
+        stage.apply(sample)
+        fitting.profile = Profile.of(sample.values)
+        return replace(stage, profile=fitting.profile)
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        return [key.field for key in self.keys]
+
+    def look_up(self, chunks: Sequence[pa.RecordBatch]) -> np.ndarray:
+        """Each row's group; or if that was never seen, its nearest ancestor that was."""
+        found = [np.empty(0, np.int32)]
+        for chunk in chunks:
+            *ancestors, keys = nested_keys([key.values(chunk) for key in self.keys])
+            groups = self._index.find(keys)
+            while len(unseen := np.flatnonzero(groups == ABSENT)):
+                groups[unseen] = self._index.find(ancestors.pop()[unseen])
+            found.append(groups)
+        return np.concatenate(found)
+
+    def is_unseen(self, groups: np.ndarray) -> np.ndarray:
+        """Whether rows that `look_up` put in these groups are judged by an ancestor of their own."""
+        return self.depths[groups] < len(self.keys)
+
+    def apply(self, batch: Batch) -> None:
+        device, values = batch.device, batch.by_column
+        table = self._on_device(device, "table", lambda: device.put(self.table))
+        out = (pooled if device.xp is np else device.xp.empty)(values.shape, "f4")
+        arguments = values, len(values), batch.lookups[self.name], table, out
+        launch(device, standardize_by_group, len(batch), *arguments, macros={"real": values.dtype}, grain=1 << 16)
+        batch.values = out.T
+
+    def describe(self, reason: Reason, rows: EncodedRows, row: int) -> None:
+        if reason.feature is None or reason.is_missing:
+            return
+        group, column, profile = rows.lookups[self.name][row], reason.index, self.profile
+        center, inverse_spread = self.table[group, column].tolist()
+        low, median, high = (
+            center + float(own[column]) / inverse_spread for own in (profile.low, profile.median, profile.high)
+        )
+        unseen = "; its own group was never seen" * bool(self.is_unseen(group))
+        reason.compare(low, median, high, float(profile.fence[column]) / inverse_spread, reason.feature.span(low, high))
+        reason.context += f" for {self.labels[group].as_py()}{unseen}"
+
+    def to_state(self) -> State:
+        state, (_, ends, text) = State.joined({"profile": self.profile}), self.labels.buffers()
+        ends = np.frombuffer(ends, "i8", len(self.labels) + 1)
+        state.arrays |= {"group_keys": self.group_keys, "depths": self.depths, "table": self.table}
+        state.arrays |= {"label_ends": ends, "label_text": np.frombuffer(text, "u1", ends[-1])}
+        state.values["keys"] = self.keys
+        return state
+
+    @classmethod
+    def from_state(cls, state: State, columns: Columns) -> Self:
+        group_keys, width = state.array("group_keys", "u8", (None,)), len(columns.numbers)
+        count = len(group_keys)
+        state.require(count and group_keys[0] == WHOLE_TABLE_KEY, "first group")
+        text = state.array("label_ends", "i8", (count + 1,)), state.array("label_text", "u1", (None,))
+        labels = pa.Array.from_buffers(pa.large_string(), count, [None, *map(pa.py_buffer, text)])
+        labels.validate(full=True)
+        keys, depths = tuple(map(GroupKey.from_json, state.values["keys"])), state.array("depths", "i8", (count,))
+        table = np.array(state.array("table", "f8", (count, width, 2)))
+        return cls(keys, group_keys, depths, labels, table, Profile.from_state(state.part("profile"), width))
+
+    @cached_property
+    def _index(self) -> KeyIndex:
+        return KeyIndex(self.group_keys)
+
+
+@njit(nogil=True, cache=True)
+def standardize_by_group(
+    start: int, stop: int, values: Array, columns: int, groups: Array, table: Array, out: Array
+) -> None:
+    # A column at a time over a few hundred rows, whose groups' entries stay in the cache from one column to the next.
+    for first in range(start, stop, 256):
+        for column in range(columns):
+            for row in range(np.uint64(first), np.uint64(min(first + 256, stop))):
+                value, group = values[column, row], np.uint32(groups[row])
+                scaled = (value - table[group, column, 0]) * table[group, column, 1]
+                if not 1e-30 <= abs(scaled) <= 1e30:
+                    scaled = 0.0 if abs(scaled) < 1e-30 else np.copysign(1e30, scaled) if np.isfinite(value) else value
+                out[column, row] = scaled

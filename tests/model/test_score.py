@@ -1,0 +1,146 @@
+"""The table score: a calibrated sum of surprises."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import average_precision_score
+
+import gpuanom
+from gpuanom.device import CPU, choose_device, to_host
+from gpuanom.errors import InputError
+from gpuanom.model.catalog import DETECTORS
+from gpuanom.model.surprise import Surprise
+from tests.data import NSL_KDD, needs_real_data
+from tests.jobs.lakes import scores_in
+from tests.model.helpers import fitted, gaussian, mixed, ranks
+
+
+@pytest.mark.parametrize("detector", [*DETECTORS, "iforest,knn"])
+def test_one_fitted_row_in_ten_to_the_s_scores_s(detector, tmp_path, rng):
+    frame = gaussian(rng, 10_000).assign(kind=rng.choice(list("abcd"), 10_000, p=[0.6, 0.3, 0.09, 0.01]))
+    model = fitted(tmp_path, frame, detector=detector)
+    scores = model.anomaly_score(frame)
+    assert [(scores >= s).mean() * 10**s for s in (0.5, 1, 2, 3)] == pytest.approx([1] * 4, rel=0.15)
+    farther = model.anomaly_score(frame[:1].loc[[0] * 6].assign(x0=[200, 1e3, 1e6, 1e30, 1e200, np.inf]))
+    assert (np.diff([scores.max(), *farther]) > 0).all() and np.isfinite(farther).all()
+
+
+@given(st.lists(st.floats(allow_nan=False) | st.integers(0, 3).map(float), min_size=1, max_size=300))
+def test_any_surprise_curve_rises_and_is_the_same_on_a_gpu(measures):
+    curve, probes = Surprise.fit(np.array(measures)), np.sort([*measures, -np.inf, -1.5, 0.5, 7, np.inf])
+    surprises = curve(probes, CPU)
+    assert surprises[0] == 0 and np.isfinite(surprises).all() and (np.diff(surprises) >= -1e-12).all()
+    gpu = choose_device("cuda")
+    np.testing.assert_array_equal(to_host(curve(gpu.put(probes), gpu)), surprises)
+
+
+def test_gross_errors_in_the_sample_do_not_hide_each_other(tmp_path, rng):
+    frame = gaussian(rng, 100_000, 16)
+    frame.loc[:9, "x0"] = 100
+    assert ranks(fitted(tmp_path, frame).anomaly_score(frame))[:10].max() <= 30
+    unguarded = fitted(tmp_path, frame, params={"tail_guard": False})
+    assert np.median(ranks(unguarded.anomaly_score(frame))[:10]) > 100
+
+
+@pytest.mark.parametrize("detector", DETECTORS)
+@pytest.mark.parametrize(("columns", "value"), [(["x0", "x1", "x2"], -9999.0), (["x0"], np.inf)])
+def test_rows_that_tie_at_the_top_are_flagged(detector, columns, value, tmp_path, rng):
+    frame = gaussian(rng, 3000)
+    frame.loc[:59, columns] = value
+    assert (fitted(tmp_path, frame, detector=detector).predict(frame)[:60] == -1).all()
+
+
+def test_a_constant_column_may_be_rounded_but_not_left(tmp_path, rng):
+    frame = gaussian(rng, 2000).assign(rate=0.3)
+    model = fitted(tmp_path, frame)
+    assert model.anomaly_score(frame.astype({"rate": "f4"})).equals(model.anomaly_score(frame))
+    assert (model.predict(frame.assign(rate=0.31)) == -1).all()
+
+
+def test_a_missing_value_is_as_surprising_as_it_was_rare(tmp_path, rng):
+    frame = gaussian(rng, 20_000, 6)
+    frame.loc[::3, "x0"], frame.loc[::40, ["x1", "x2"]], frame.loc[7::40, "x3"] = np.nan, np.nan, np.nan
+    model = fitted(tmp_path, frame)
+
+    def without(*names):
+        return frame[1:2].assign(**dict.fromkeys(frame, 50.0) | dict.fromkeys(names, np.nan))
+
+    scores = [model.anomaly_score(without(*names)).item() for names in ([], ["x0"], ["x1"], ["x1", "x3"], ["x4"])]
+    assert (np.diff(scores) > 0).all() and scores[-1] > model.threshold
+    assert model.anomaly_score(without("x1", "x2")).item() == pytest.approx(scores[2], abs=0.02)
+    assert model.anomaly_score(without("x4", "x5")).item() == pytest.approx(scores[4], abs=0.02)
+    assert model.score_rows(without("x4").to_dict("records"))[0]["reasons"] == [
+        "x4 is missing (never missing when fitted)"
+    ]
+
+
+def test_the_threshold_moves_without_a_new_fit(tmp_path, rng):
+    frame = gaussian(rng, 2000)
+    model, path = fitted(tmp_path, frame), tmp_path / "fitted.parquet"
+    result = gpuanom.score(path, tmp_path / "out", model=model, contamination=0.1, report=False)
+    assert result.flagged == 200 and result.model.threshold == gpuanom.fit(path, contamination=0.1).threshold
+    assert result.model.anomaly_score(frame).equals(model.anomaly_score(frame))
+    clean = model.with_contamination(0)
+    assert (clean.predict(frame) == 1).all() and clean.predict(frame[:1].assign(x0=120)).item() == -1
+    with pytest.raises(InputError, match="`contamination` must be"):
+        model.with_contamination(0.9)
+
+
+def test_several_detectors_each_catch_what_the_other_misses(tmp_path, rng):
+    along = rng.uniform(0, 100, 5000)
+    frame = pd.DataFrame({"a": along, "b": along + rng.normal(0, 0.5, 5000)})
+    frame.loc[0], frame.loc[1:40] = (45, 55), rng.normal(115, 0.001, (40, 2))
+    found = {
+        name: ranks(fitted(tmp_path, frame, detector=name.split()).anomaly_score(frame))[:2] <= 100
+        for name in ("iforest", "knn", "iforest knn")
+    }
+    assert [own.tolist() for own in found.values()] == [[False, True], [True, False], [True, True]]
+
+
+def test_the_inner_detector_refuses_columns_that_it_was_not_fitted_on(tmp_path, rng):
+    frame = gaussian(rng, 500)
+    with pytest.raises(InputError, match=r"x0 \(standardised\)"):
+        fitted(tmp_path, frame, detector="knn").detector.predict(frame)
+    assert (fitted(tmp_path, frame).detector.predict(frame) == 1).mean() > 0.7
+
+
+@pytest.mark.parametrize("detector", ["iforest", "eif", "lof", "kde,glosh,knn"])
+def test_every_way_to_score_agrees(detector, device, tmp_path, rng):
+    frame = mixed(rng, 600)
+    model = fitted(tmp_path, frame, detector=detector, by=["device", "hour(ts)"], contamination=0.05)
+    expected, out = model.anomaly_score(frame).to_numpy(), tmp_path / "out"
+    result = gpuanom.score(tmp_path / "fitted.parquet", out, model=model, device=device)
+    tolerance = 0 if "f" in detector[:3] and detector != "lof" else 1e-4
+    np.testing.assert_allclose(scores_in(out)["anomaly_score"], expected, rtol=0, atol=tolerance)
+    np.testing.assert_allclose(result.model.explain(frame[:40]), model.explain(frame[:40]), atol=1e-3)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).anomaly_score(frame), expected)
+    records = pa.table(frame).to_pylist()
+    for record in records:
+        record |= {"ts": record["ts"].isoformat(), "single": round(record["single"], 1)}
+    served = model.score_rows(records)
+    np.testing.assert_allclose([row["anomaly_score"] for row in served], expected, rtol=0, atol=tolerance / 100)
+    for row in result.top.to_pylist()[:25]:
+        assert "; ".join(served[row["source_row"]]["reasons"]) == row["reasons"]
+
+
+def test_served_rows_take_any_spelling_of_a_value(tmp_path, rng):
+    frame = gaussian(rng, 500, 2).assign(wait=pd.to_timedelta(rng.integers(1, 99, 500), "s"))
+    model = fitted(tmp_path, frame)
+    plain, spelled = {"x0": 50, "x1": 51.5, "wait": 30}, {"X0": "50", "x1": 51.5, "wait": pd.Timedelta(30, "s")}
+    assert model.score_rows([plain]) == model.score_rows([spelled]) and model.score_rows([]) == []
+    assert model.score_rows([dict.fromkeys(plain)]) == [{"anomaly_score": None, "is_anomaly": False, "reasons": []}]
+    assert model.score_rows([plain | {"wait": 9000}])[0]["reasons"][0].startswith("wait = 9000 s (usually 1 s to")
+    for rows, message in (([{"x0": 1}], "'wait'"), (plain, "list of dict"), ([plain | {"x1": "high"}], "'x1'.*'high'")):
+        with pytest.raises(InputError, match=message):
+            model.score_rows(rows)
+
+
+@needs_real_data
+def test_categories_find_the_intrusions():
+    logs = pd.read_parquet(NSL_KDD)
+    assert average_precision_score(logs["label"], gpuanom.fit(NSL_KDD, exclude="label").anomaly_score(logs)) >= 0.65
