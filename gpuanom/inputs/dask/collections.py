@@ -14,7 +14,7 @@ from dask.delayed import Delayed
 
 from gpuanom.core.threads import thread_limit
 from gpuanom.core.typing import Array
-from gpuanom.device import CPU, Device, on_gpu
+from gpuanom.device import CPU, Device, gpu_count, on_gpu
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, as_rows
 from gpuanom.inputs.dask.shipping import current_client, ship
@@ -73,7 +73,9 @@ class DaskRows(Rows):
     def spread(self, function: RangeFunction, payload: object, count: int, device: Device) -> tuple[Array, ...]:
         if (client := current_client()) is None:
             return super().spread(function, payload, count, device)
-        return Workers(client).spread(function, payload, count, device)
+        # If this process has a GPU and the fit did not choose it, the workers should not choose theirs.
+        worker_device = "cpu" if device is CPU and gpu_count() else "auto"
+        return Workers(client).spread(function, payload, count, device, worker_device)
 
 
 def _length(block: Any) -> int:
