@@ -35,7 +35,9 @@ def inspect(
     # A web server cannot say what is a folder, and may answer for any name that is added to a signed address.
     may_be_output = "?" not in first.path or not first.is_web
     manifest = read_manifest(first) if may_be_output else None
-    if is_safetensors(first):
+    with first.explaining_errors("read"):
+        is_model = is_safetensors(first)
+    if is_model:
         show_model(gpuanom.load(inputs[0], storage_options=storage))
     elif manifest and (first / SUCCESS).exists():
         model = gpuanom.load(posixpath.join(inputs[0], MODEL), storage_options=storage)

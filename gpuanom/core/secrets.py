@@ -9,7 +9,9 @@ from urllib.parse import unquote
 _LOGIN = re.compile(r"(?<=://)(?:[^/?@:\[\s]*:(?!:|\d+(?:[/?\s]|$))(?:[^/\s]*|\S*?)|[^/?\s]*)@")
 # In a web address any query may be a signature. In other URLs, "?" is also a wildcard.
 _QUERY = re.compile(
-    r"(https?://[^?\s]*)\?\S*|(://[^?\s]*)\?\S*?(?:sig|token|secret|credential|password)[\w-]*=\S*", re.I
+    r"(?:(https?://[^?\s]*)\?|(://[^?\s]*)\?\S*?(?:sig|token|secret|credential|password)[\w-]*=)"
+    r"""\S*?(?=(?:["'][.,]?)?(?:\s|$))""",  # up to the quote that closes a URL in a message
+    re.IGNORECASE,
 )
 _SECRET_OPTION = re.compile(r"secret|passw|token|key|credential|auth|header|cookie|connection_string", re.I)
 _SHORTEST_SECRET = 6  # replacing a shorter text would garble ordinary words

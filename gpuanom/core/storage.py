@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any, Literal, Self, TypeAlias
 
 import fsspec
@@ -30,7 +31,9 @@ class AccessDeniedError(InputError):
 
 def version_of(info: Info) -> str:
     """A text that changes whenever the file does."""
-    return str(next((info[key] for key in _VERSION_KEYS if key in info), ""))
+    version = next((info[key] for key in _VERSION_KEYS if key in info), "")
+    # Some file systems give a time as a number in a listing, and as a datetime for one file.
+    return str(version.timestamp() if isinstance(version, datetime) else version)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -85,7 +88,7 @@ class Location:
 
     @contextmanager
     def explaining_errors(self, action: Literal["read", "list", "write", "remove"]) -> Iterator[None]:
-        """Turn a remote file system's errors into ours. The original is hidden, because it may quote credentials."""
+        """Turn a remote file system's errors into ours. The original is dropped, because it may quote credentials."""
         try:
             yield
         except (GpuanomError, MemoryError):
@@ -93,16 +96,19 @@ class Location:
         except Exception as error:
             if self.is_local:
                 raise
-            # fsspec reports every failed web request as a missing file, with the true error as its cause.
-            is_disguised = self.is_web and isinstance(error, FileNotFoundError)
-            failure = (is_disguised and error.__cause__) or error
-            is_missing = isinstance(failure, FileNotFoundError) or getattr(failure, "status", None) == 404
-            if is_missing and action != "write":
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
-            message = f"Cannot {action} {self}: {self.explain(failure)}"
-            if action in ("write", "remove"):
-                raise OutputError(message) from None
-            raise (AccessDeniedError if _is_denial(failure) else InputError)(message) from None
+            ours = self._translated(error, action)
+            try:
+                raise ours from None
+            finally:
+                ours.__context__ = None  # Dask would pickle it, and that can fail
+
+    def _translated(self, error: BaseException, action: str) -> Exception:
+        if self.is_web and isinstance(error, FileNotFoundError):
+            error = error.__cause__ or error  # fsspec reports every failed web request as a missing file
+        if action != "write" and (isinstance(error, FileNotFoundError) or getattr(error, "status", None) == 404):
+            return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        kind = OutputError if action in ("write", "remove") else AccessDeniedError if _is_denial(error) else InputError
+        return kind(f"Cannot {action} {self}: {self.explain(error)}")
 
     def explain(self, error: BaseException) -> str:
         """The cause of an error at this location, on one line and without credentials."""

@@ -74,6 +74,8 @@ class Walker:
                 if is_folder or pattern.matches(below + name):
                     yield Found(path + "/" * is_folder, real_path, None)
                 continue
+            if info["type"] == "file" and not folder.is_local:
+                path = real_path = info["name"]  # an object's key may hold a double slash
             if info.get("islink") or (info["type"] == "file" and info["size"] is None):
                 real_path, info = (folder / name).resolved(), _target(folder / name)
             if info["type"] != "directory":
@@ -99,14 +101,12 @@ class Walker:
         for name, info in folder.files_below().items():
             parent = folder.path
             *subfolders, last = name.split("/")
-            if "" in subfolders:
-                raise InputError(f"{folder / name} has an empty folder name in its path. Rename it.")
-            for subfolder in subfolders:
+            for subfolder in filter(None, subfolders):
                 entry = {"name": subfolder, "type": "directory"}
                 self._prefetched.setdefault(parent, {})[f"{subfolder}/"] = entry
                 parent = posixpath.join(parent, subfolder)
             if last:
-                self._prefetched.setdefault(parent, {})[last] = info
+                self._prefetched.setdefault(parent, {})[name] = info
 
 
 class _Pattern:

@@ -104,6 +104,11 @@ def test_a_failed_listing_names_the_folder(below, bucket, storage, server):
         names(f"{bucket}/in/{below}", storage | NO_RETRIES)
 
 
+def test_keys_with_double_slashes_are_read(bucket, storage):
+    (bucket / "in/k=1//b").write((bucket / "in/k=1/b").read())
+    assert column(f"{bucket}/in", "k", storage_options=storage) == [1] * 900 + [2] * 300
+
+
 def test_a_table_is_recognised_from_inside(bucket, storage):
     (bucket / "in" / "_delta_log" / "0.json").write(b"{}")
     for path in ("", "/in/k=1", "/in/*/b"):
@@ -173,6 +178,17 @@ def test_a_job_that_lost_its_lease_leaves_the_new_one_alone(bucket, monkeypatch)
         second.require_held()
 
 
+def test_a_job_whose_lease_is_taken_does_not_publish(bucket, storage, monkeypatch):
+    def rival_takes_over(*arguments, top_rows=score.top_rows):
+        (bucket / "out" / LOCK_NAME).write(json.dumps({"host": "other", "pid": 1, "renewed": time.time()}).encode())
+        return top_rows(*arguments)
+
+    monkeypatch.setattr(score, "top_rows", rival_takes_over)
+    with pytest.raises(OutputError, match="lost its lease"):
+        gpuanom.score(f"{bucket}/in/k=2", f"{bucket}/out", storage_options=storage, **FAST)
+    assert {"_SUCCESS", "manifest.json", "top.parquet", LOCK_NAME} & set((bucket / "out").files_below()) == {LOCK_NAME}
+
+
 @pytest.mark.parametrize("step", ["taking over", "renewing", "releasing"])
 def test_a_rival_that_writes_between_our_read_and_our_write_wins(step, bucket, server):
     file, claim = bucket / LOCK_NAME, {"owner": "rival", "host": "other", "pid": 1, "renewed": time.time()}
@@ -206,6 +222,7 @@ def test_no_credential_reaches_an_output_or_an_error(form, bucket, server, tmp_p
             with pytest.raises(GpuanomError, match=message) as caught:
                 call(url)
             assert SECRET not in "".join(traceback.format_exception(caught.value))
+            assert caught.value.__context__ is None
 
 
 def test_inspect_shows_a_signed_address_without_its_signature(bucket, server):

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from gpuanom.core.storage import Location
 from gpuanom.errors import InputError
 from gpuanom.sources import parquet, reading
 from gpuanom.sources.dataset import joined, open_dataset
@@ -51,6 +52,12 @@ def test_distinct_long_texts_in_small_row_groups_are_not_one_dictionary(tmp_path
 def test_short_text_comes_in_large_batches(tmp_path):
     write(tmp_path, [trips(10_000)])
     assert len(batches(tmp_path, carried=["driver"])) == 2 and len(batches(tmp_path, ["driver", "fare"])) == 1
+
+
+def test_a_file_system_that_writes_times_in_two_ways(tmp_path):
+    folder = Location.of(f"memory:/{tmp_path}")
+    (folder / "a").write((write(tmp_path, [trips()]) / "part-0.parquet").read_bytes())
+    assert len(batches(str(folder), ["fare"])[0].positions) == 900
 
 
 def test_streaming_changes_nothing(tmp_path, monkeypatch):
