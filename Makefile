@@ -17,6 +17,7 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(VENV)/.has-bench $(VENV)/.compiled
 	$(BIN)/python -m bench

@@ -132,8 +132,9 @@ def test_cudf_frames_score_and_explain_as_pandas_frames_do(cudf):
 @pytest.mark.parametrize("where", ["auto", "cpu"])
 def test_a_table_model_takes_cudf_frames(where, cudf, tmp_path):
     frame = pd.DataFrame(X[:600], columns=NAMES).assign(b=lambda own: pd.to_timedelta(own.b, "s"))
+    frame = frame.assign(site=["north", "south"] * 300, state=["on"] * 590 + ["off"] * 10)
     frame.to_parquet(tmp_path / "in.parquet")
-    model = gpuanom.fit(tmp_path / "in.parquet", params={"n_estimators": 10}, device=where)
+    model = gpuanom.fit(tmp_path / "in.parquet", params={"n_estimators": 10}, by="site", device=where)
     on_gpu = cudf.DataFrame(frame)
     pd.testing.assert_series_equal(model.anomaly_score(on_gpu).to_pandas(), model.anomaly_score(frame))
     pd.testing.assert_frame_equal(model.explain(on_gpu).to_pandas(), model.explain(frame))

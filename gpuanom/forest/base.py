@@ -26,7 +26,7 @@ from gpuanom.detector.parameters import (
 from gpuanom.device import CPU, Device, Gpu
 from gpuanom.errors import InputError
 from gpuanom.forest.grow import _gpu_grower, grow
-from gpuanom.forest.scaling import CENTER_SAMPLE_ROWS, GUARD_SCALE, fit_scaling, scale_rows
+from gpuanom.forest.scaling import CENTER_SAMPLE_ROWS, fit_scaling, scale_rows
 from gpuanom.forest.score_cpu import CpuScorer
 from gpuanom.forest.score_cuda import GpuScorer
 from gpuanom.forest.trees import MAX_DEPTH, Trees, concatenate, paths_of, restore_trees
@@ -126,7 +126,6 @@ class Forest(Detector):
         sample, members, profiles = _take(rows, wanted)
         if not earlier:
             self._scaling = fit_scaling(profiles[0], sample, profiles[1] if self.tail_guard else None)
-            self._scaling[:, GUARD_SCALE] *= 2  # the guard starts at the fence, and the table has it at twice that
         pools = np.sort(Population(width).sample(keys(self._seed, _COLUMNS, first, count), pool_size))
         depth = int(self.max_depth or math.ceil(math.log2(max(self.max_samples_, 2))))
         cut_keys = keys(self._seed, _CUTS, first, count)

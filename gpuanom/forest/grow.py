@@ -71,7 +71,7 @@ def grow(
         if grow_on_gpu:
             grow_on_gpu(rules, workspace, device)
         else:
-            _grow_on_cpu(rules, workspace)
+            _grow_trees_on_cpu(rules, workspace)
         return _collect_trees(workspace)
 
     at_once = max(1, _SCRATCH_BYTES // (8 * size + most_splits * (36 + 6 * terms)))
@@ -123,6 +123,6 @@ def _sync() -> None:
 
 # Nothing here allocates, and counting references to views would cost more than the work on a row.
 @njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
-def _grow_on_cpu(rules: Rules, workspace: Workspace) -> None:
+def _grow_trees_on_cpu(rules: Rules, workspace: Workspace) -> None:
     for tree in range(len(workspace.keys)):
         grow_tree(0, 1, _lowest, _rank, _sync, rules, workspace, tree)

@@ -19,7 +19,7 @@ def scaling_table(centers: np.ndarray, spreads: np.ndarray, column_fences: np.nd
     table[:, CENTER] = centers
     table[:, SCALE] = np.ldexp(1.0, np.clip(-np.frexp(spreads)[1], -1022, 1022))
     if column_fences is not None:
-        table[:, GUARD_SCALE] = 0.5 / np.maximum(column_fences, 1e-300)
+        table[:, GUARD_SCALE] = 1 / np.maximum(column_fences, 1e-300)
         table[:, GUARD_CAP] = np.where(column_fences > 0, 2.0**100, 2.0)  # any change to a constant counts as 2
     return table
 
@@ -72,7 +72,7 @@ def scaled(deviation: float, scale: float) -> np.float32:
 
 @njit(inline="always")
 def excess(deviation: float, guard_scale: float, guard_cap: float) -> np.float32:
-    """The deviation in units of twice the fence. NaN stays NaN, which loses every comparison."""
+    """The deviation in units of the fence. NaN stays NaN, which loses every comparison."""
     ratio = abs(deviation) * guard_scale
     return np.float32(guard_cap if (ratio > guard_cap) & (abs(deviation) < np.inf) else ratio)
 

@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_moment, is_number
+from gpuanom.inputs.arrow import is_moment, is_number, is_text
 from gpuanom.jobs.executors.threads import Executor
 from gpuanom.jobs.sample import sample_rows
 from gpuanom.model.columns import Columns
-from gpuanom.model.fields import as_numbers, is_text, leaves
+from gpuanom.model.fields import as_numbers, leaves
 from gpuanom.model.group_keys import GroupKey
 from gpuanom.model.options import FitOptions
 from gpuanom.model.roles import HEAD_ROWS, Choice

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_moment, is_number, plain_numbers, stored_type
+from gpuanom.inputs.arrow import is_moment, is_number, is_text, plain_numbers, stored_type
 from gpuanom.model.keys import per_value
 
 NUMBER_PATTERN = r"^\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)\s*$"
@@ -35,11 +35,6 @@ def leaves(schema: pa.Schema | pa.StructType, parent: tuple[str, ...] = ()) -> I
             yield from leaves(child.type, path)
         else:
             yield Field(".".join(path), path), stored_type(child.type)
-
-
-def is_text(kind: pa.DataType) -> bool:
-    tests = pa.types.is_string, pa.types.is_large_string, pa.types.is_binary, pa.types.is_large_binary
-    return any(test(stored_type(kind)) for test in tests)
 
 
 def is_number_list(kind: pa.DataType) -> bool:

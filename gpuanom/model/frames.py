@@ -9,6 +9,7 @@ import pyarrow as pa
 from gpuanom.core.threads import parallel_ranges
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device, choose_device
+from gpuanom.inputs.arrow import is_number
 from gpuanom.inputs.frames import arrow_column, frame_rows
 from gpuanom.model.batch import EncodedRows
 from gpuanom.model.columns import Columns
@@ -40,15 +41,13 @@ def map_gpu_frame(
     device: str,
 ) -> Array:
     """`compute` on a cuDF frame's rows. Number columns stay on the GPU; the `others` are looked up on the host."""
-    frame, numbers = frame.rename(dict(zip(frame.columns, names, strict=True))), [own.name for own in columns.numbers]
-    kinds = frame.schema
-    is_plain = all(
-        name in kinds and (kinds[name].is_numeric() or kinds[name] in (nw.Boolean, nw.Duration)) for name in numbers
-    )
+    series, numbers = dict(zip(names, frame.iter_columns(), strict=True)), [own.name for own in columns.numbers]
+    is_plain = all(name in series and is_number(arrow_column(series[name].head(0)).type) for name in numbers)
     gpu = choose_device("cuda")
     if device == "cpu" or not (numbers and is_plain):
         return gpu.put(map_frame(frame, names, encode, compute, CPU if device == "cpu" else gpu))
-    rows = frame_rows(frame.select(nw.col(*numbers)))
+    rows = frame_rows(frame.select(nw.col(*(series[name].name for name in numbers))))
     with rows.on_own_device():
-        gpu, chunks = choose_device("cuda"), frame.select(nw.col(*others)).to_arrow().to_batches() if others else []
-        return compute(encode(chunks, gpu, gpu.xp.asfortranarray(rows.read(0, len(rows), gpu))), gpu)
+        gpu = choose_device("cuda")
+        chunks = pa.table({name: arrow_column(series[name]) for name in others}).to_batches()
+        return compute(encode(chunks, gpu, rows.read(0, len(rows), gpu)), gpu)

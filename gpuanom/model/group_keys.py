@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_moment, stored_type
+from gpuanom.inputs.arrow import is_moment, is_text, stored_type
 from gpuanom.inputs.text import as_texts
-from gpuanom.model.fields import Field, is_text, leaves, read_fields
+from gpuanom.model.fields import Field, leaves, read_fields
 from gpuanom.model.keys import combine_keys, keys_of
 
 WHOLE_TABLE_KEY = 1

@@ -49,7 +49,7 @@ class GroupSample:
             return
         groups, firsts = self.index.add(other.records["key"][: len(other)].copy())
         self._append(other.records[firsts], pa.concat_arrays(other.labels).take(firsts))
-        other._offer_to(self.priorities, self.values, groups)
+        other.offer_to(self.priorities, self.values, groups)
 
     def __getstate__(self) -> dict[str, object]:
         """Without the room that is kept for more groups."""
@@ -65,12 +65,12 @@ class GroupSample:
         if count > len(self.records) or slots < self.priorities.shape[1]:
             room = count + count // 2
             priorities, values = np.zeros((room, slots), np.uint64), np.zeros((room, slots, width))
-            self._offer_to(priorities, values, np.arange(earlier, dtype=np.int32))
+            self.offer_to(priorities, values, np.arange(earlier, dtype=np.int32))
             self.priorities, self.values, self.records = priorities, values, np.resize(self.records, room)
         self.records[earlier:count] = records
         self.labels.append(labels)
 
-    def _offer_to(self, priorities: np.ndarray, values: np.ndarray, groups: np.ndarray) -> None:
+    def offer_to(self, priorities: np.ndarray, values: np.ndarray, groups: np.ndarray) -> None:
         """Offer the rows of the first groups here to `groups` of another table, which has no more slots than this."""
         rows = self.values[: len(groups)].reshape(-1, self.values.shape[2])
         _offer(priorities, values, groups, self.priorities[: len(groups)].ravel(), rows, self.priorities.shape[1])

@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_moment, is_number
+from gpuanom.inputs.arrow import is_moment, is_number, is_text
 from gpuanom.model.columns import Columns
-from gpuanom.model.fields import is_text
 
 Record = Mapping[str, Any]
 

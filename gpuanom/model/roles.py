@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from gpuanom.core.names import as_names, matching
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_moment, is_number, plain_numbers
+from gpuanom.inputs.arrow import is_moment, is_number, is_text, plain_numbers
 from gpuanom.model import fields as readers
 from gpuanom.model.columns import Columns, Levels
-from gpuanom.model.fields import Field, as_text, is_number_list, is_text, leaves, matches, read_fields
+from gpuanom.model.fields import Field, as_text, is_number_list, leaves, matches, read_fields
 from gpuanom.model.group_keys import parse_keys
 from gpuanom.model.keys import MISSING_KEY, keys_of
 from gpuanom.model.options import FitOptions

@@ -63,10 +63,10 @@ class TableModel:
 
     Examples
     --------
-    >>> import gpuanom, pandas as pd
-    >>> pd.DataFrame({"load": [value / 10 % 7 for value in range(500)]}).to_parquet("pumps.parquet")
+    >>> import gpuanom, numpy as np, pandas as pd
+    >>> pd.DataFrame({"load": np.random.default_rng(0).normal(size=500)}).to_parquet("pumps.parquet")
     >>> model = gpuanom.fit("pumps.parquet")
-    >>> model.predict(pd.DataFrame({"load": [3.5, 900.0]})).tolist()
+    >>> model.predict(pd.DataFrame({"load": [0.0, 900.0]})).tolist()
     [1, -1]
     """
 
@@ -147,6 +147,12 @@ class TableModel:
         -------
         TableModel
             A model with the same scores and the new threshold.
+
+        Examples
+        --------
+        >>> model = gpuanom.fit("pumps.parquet")
+        >>> model.with_contamination(0.1).expected_share
+        0.1
         """
         if isinstance(FitOptions(contamination=contamination).contamination, str):
             raise InputError("`contamination` must be a number to change a fitted model's threshold.")
@@ -168,6 +174,12 @@ class TableModel:
         -------
         series
             Of the frame's own library, and lazy on Dask. A row with every feature missing scores NaN.
+
+        Examples
+        --------
+        >>> model = gpuanom.fit("pumps.parquet")
+        >>> model.anomaly_score(pd.DataFrame({"load": [0.0, 900.0]})).gt(3).tolist()
+        [False, True]
         """
         return self._apply(frame, "anomaly_score")
 
@@ -183,6 +195,12 @@ class TableModel:
         -------
         series
             -1 for a row above the threshold, and 1 for any other.
+
+        Examples
+        --------
+        >>> model = gpuanom.fit("pumps.parquet")
+        >>> model.predict(pd.DataFrame({"load": [0.0, 900.0]})).tolist()
+        [1, -1]
         """
         return self._apply(frame, "predict")
 
@@ -198,6 +216,12 @@ class TableModel:
         -------
         frame
             One column per feature; a higher value contributes more.
+
+        Examples
+        --------
+        >>> model = gpuanom.fit("pumps.parquet")
+        >>> model.explain(pd.DataFrame({"load": [900.0]})).columns.tolist()
+        ['load']
         """
         return self._apply(frame, "explain")
 
@@ -215,6 +239,12 @@ class TableModel:
         list of dict
             For each row, its `anomaly_score` (None if every feature is missing), `is_anomaly`, and `reasons`, which
             is a list of texts that is empty unless the row is flagged. All equal a job's.
+
+        Examples
+        --------
+        >>> model = gpuanom.fit("pumps.parquet")
+        >>> model.score_rows([{"load": None}, {"load": 900}])[1]["reasons"]  # doctest: +ELLIPSIS
+        ['load = 900 (usually ...)']
         """
         if not len(rows):
             return []
@@ -243,6 +273,13 @@ class TableModel:
             It may hold an earlier model, but no other kind of file.
         storage_options : dict, optional
             Passed to fsspec, to reach a URL.
+
+        Examples
+        --------
+        >>> model = gpuanom.fit("pumps.parquet")
+        >>> model.save("pumps.safetensors")
+        >>> gpuanom.load("pumps.safetensors").features
+        ['load']
         """
         model_file.write(self.to_state(), path, storage_options)
 

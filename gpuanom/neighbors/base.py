@@ -237,8 +237,8 @@ class NeighborDetector(Detector):
         fitted = len(self._index) if "_index" in vars(self) else n_rows
         measured = min(fitted, 200 * 1.5 ** min(n_columns, 64))
         seconds = n_rows * (5e-8 * self._neighbors_asked() + 5e-11 * measured * n_columns)
-        # A search takes dozens of kernel launches where a forest takes one, so a GPU needs more work to pay off.
-        return seconds / 20
+        # A search takes dozens of kernel launches where a forest takes one, and a GPU saves none of that time.
+        return max(0.0, seconds - 4e-3)
 
     def batch_rows(self, rows: Rows, device: Device) -> int:
         """Batches are large, because queries that are sorted together share more of their walks through the tree."""

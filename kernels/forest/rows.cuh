@@ -58,7 +58,7 @@ __device__ inline void load_cell(T cell, const Scaling& by, float* slot, float* 
   }
 }
 
-// Rows past the last are copies of it. `excess` gets each row's largest distance in units of twice the fence.
+// Rows past the last are copies of it. `excess` gets each row's largest distance in units of the fence.
 __device__ inline void load_tile(const T* X, long long n, int width, const double* table, float* tile, float* excess) {
   const Scaling* scaling = (const Scaling*)table;
   const long long first = (long long)blockIdx.x * ROWS;

@@ -188,5 +188,5 @@ def test_only_a_few_tasks_are_submitted_ahead(client):
 @needs_gpu
 def test_dask_cuda(lake, expected, tmp_path):
     pytest.importorskip("dask_cuda")
-    assert gpuanom.score(lake, tmp_path, cluster="cuda", **FAST).manifest["devices"] == ["cuda"]
+    assert gpuanom.score(lake, tmp_path, cluster="cuda", device="cuda", **FAST).manifest["devices"] == ["cuda"]
     assert files_in(tmp_path) == expected

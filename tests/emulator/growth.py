@@ -35,7 +35,7 @@ def _grow(parameters):
         return np.ndarray(layout[:ndim], dtype, buffer, strides=layout[ndim:])
 
     rules = grow.Rules(*itertools.starmap(next_array, _RULES_ARRAYS), next(words), next(words))
-    grow._grow_on_cpu(rules, grow.Workspace(*itertools.starmap(next_array, _WORKSPACE_ARRAYS)))
+    grow._grow_trees_on_cpu(rules, grow.Workspace(*itertools.starmap(next_array, _WORKSPACE_ARRAYS)))
 
 
 def _connect(variable, function, argument_type):

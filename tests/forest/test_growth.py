@@ -83,7 +83,7 @@ def test_a_team_of_lanes_grows_the_same_forest(forest, rng, monkeypatch):
 
     X = table(rng, 40)
     alone = trees(forest, X, n_estimators=1)
-    monkeypatch.setattr(grow, "_grow_on_cpu", as_team)
+    monkeypatch.setattr(grow, "_grow_trees_on_cpu", as_team)
     assert_same(alone, trees(forest, X, n_estimators=1))
 
 
@@ -95,8 +95,8 @@ def test_growth_compiles_for_a_gpu(rng, monkeypatch):
     from gpuanom.forest import grow_cuda
 
     calls = []
-    on_cpu = grow._grow_on_cpu
-    monkeypatch.setattr(grow, "_grow_on_cpu", lambda *arguments: (calls.append(arguments), on_cpu(*arguments)))
+    on_cpu = grow._grow_trees_on_cpu
+    monkeypatch.setattr(grow, "_grow_trees_on_cpu", lambda *arguments: (calls.append(arguments), on_cpu(*arguments)))
     monkeypatch.setattr(cuda.dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0)))
     trees(FORESTS[2], table(rng))
     ptx, _ = cuda.compile_ptx(grow_cuda.grow_trees, tuple(map(typeof, calls[0])), cc=(9, 0))

@@ -42,17 +42,17 @@ class MissingValues(Stage):
         counts = is_missing.sum(axis=0)
         rarities = np.log((len(sample) + 0.5) / (counts + 0.5))
         arrays = counts / len(sample), rarities, _sets(is_missing, counts)
-        stage = cls(*arrays, Surprise.fit(cls(*arrays)._sums(sample), scale=1))
+        stage = cls(*arrays, Surprise.fit(cls(*arrays).sums(sample), scale=1))
         stage.apply(sample)
         return stage
 
     def apply(self, batch: Batch) -> None:
         if batch.has_missing:
-            self.surprise.add(self._sums(batch), batch.score, batch.device)
+            self.surprise.add(self.sums(batch), batch.score, batch.device)
 
     def explain(self, batch: Batch) -> None:
         parts = _is_missing(batch) * batch.device.put(self.rarities)
-        batch.contributions += share_out(self.surprise(self._sums(batch), batch.device), parts, batch.device)
+        batch.contributions += share_out(self.surprise(self.sums(batch), batch.device), parts, batch.device)
 
     def describe(self, reason: Reason, rows: EncodedRows, row: int) -> None:
         if reason.is_missing:
@@ -76,7 +76,7 @@ class MissingValues(Stage):
         order = np.lexsort((-self.rarities, self.sets))
         return order, np.searchsorted(self.sets[order], self.sets[order], "right"), self.rarities
 
-    def _sums(self, batch: Batch) -> Array:
+    def sums(self, batch: Batch) -> Array:
         device, sums = batch.device, zeros(len(batch), batch.device)
         if batch.has_missing:
             tables = self._on_device(device, "tables", lambda: tuple(map(device.put, self._tables)))
