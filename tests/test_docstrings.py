@@ -14,6 +14,7 @@ from gpuanom.jobs.score import ScoreResult
 
 METHODS = """fit fit_predict anomaly_score score_samples decision_function predict explain save score sample kneighbors
 from_sklearn to_sklearn score_rows with_contamination plot"""
+NOT_CHECKED = "OutlierMixin.fit_predict", "TableModel.fit"  # scikit-learn's own, and one that users never call
 
 
 def public_callables():
@@ -27,7 +28,7 @@ def documented():
     found = {own.__qualname__: own for own in public_callables()}
     for kind in filter(inspect.isclass, list(found.values())):
         methods = (inspect.unwrap(getattr(kind, name)) for name in METHODS.split() if hasattr(kind, name))
-        found |= {own.__qualname__: own for own in methods if own.__qualname__ != "TableModel.fit"}
+        found |= {own.__qualname__: own for own in methods if own.__qualname__ not in NOT_CHECKED}
     return [pytest.param(own, id=name) for name, own in found.items()]
 
 
@@ -35,7 +36,11 @@ def documented():
 def test_every_parameter_is_documented(public):
     text, signature = inspect.getdoc(public), inspect.signature(public)
     is_made_by_users = public not in (gpuanom.TableModel, ScoreResult, Evaluation)
-    listed = {name for line in re.findall(r"^([\w, *]+) : ", text, re.MULTILINE) for name in re.findall(r"\w+", line)}
+    listed = {
+        name
+        for line in re.findall(r"^([\w, ]+(?= : )|\*\*\w+)", text, re.MULTILINE)
+        for name in re.findall(r"\w+", line)
+    }
     assert not is_made_by_users or signature.parameters.keys() - {"self", "cls"} <= listed
     assert inspect.isclass(public) or signature.return_annotation is None or "\nReturns\n" in text
 

@@ -96,14 +96,14 @@ def write(state: State, path: str | PathLike[str], storage_options: dict[str, An
 
 
 def is_safetensors(location: Location) -> bool:
-    return bool(location.fs.isfile(location.path) and location.fs.cat_file(location.path, 0, 10)[6:] == b'\0\0{"')
+    return location.is_file() and location.read(0, 10)[6:] == b'\0\0{"'
 
 
 def writable(path: str | PathLike[str], storage_options: dict[str, Any] | None = None) -> Location:
     """`path`, unless a model written there would destroy something that is not a model."""
     location = Location.of(path, storage_options)
-    if location.fs.isdir(location.path):
+    if location.is_folder():
         raise OutputError(f"{location} is a folder; a model is one file, such as {location / 'model.safetensors'}.")
-    if location.exists() and location.fs.size(location.path) and not is_safetensors(location):
+    if location.exists() and location.size() and not is_safetensors(location):
         raise OutputError(f"{location} exists and is not a model file, so it is not replaced.")
     return location

@@ -94,8 +94,8 @@ def _set_aside(dataset: Dataset) -> dict[str, str]:
 def _read_head(dataset: Dataset, names: list[str]) -> list[pa.RecordBatch]:
     _require_present(dataset, names)
     reader, chunks, wanted = Reader.of(dataset, names, filtered=False), [], HEAD_ROWS
-    for piece in dataset.row_groups[:HEAD_ROWS]:
-        chunks.append(reader.chunk(next(reader.batches([piece]))).slice(0, wanted))
+    for batch in reader.batches(dataset.row_groups):
+        chunks.append(reader.chunk(batch).slice(0, wanted))
         if not (wanted := wanted - len(chunks[-1])):
             break
     return chunks

@@ -76,7 +76,7 @@ def test_the_client_reads_no_more_than_a_few_first_rows(lake, client, tmp_path, 
     read, real = [], gpuanom.sources.reading.Reader._read
     monkeypatch.setattr(gpuanom.sources.reading.Reader, "_read", lambda *args: read.append(args) or real(*args))
     job(lake, tmp_path, client=client)
-    assert len(read) == 1
+    assert sum(piece.n_rows for _, piece, _ in read) <= 1000
 
 
 def test_a_neighbour_detector_with_a_filter(lake, client, tmp_path):
