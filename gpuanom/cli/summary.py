@@ -5,13 +5,15 @@ from typing import Any
 
 from rich.console import Console
 
+from gpuanom.cli.flags import with_flags
 from gpuanom.core.text import plural
+from gpuanom.jobs.manifest import MANIFEST
 from gpuanom.jobs.output import REPORT
 from gpuanom.jobs.progress import printable, roles_table
 from gpuanom.jobs.score import ScoreResult
 from gpuanom.model.table_model import TableModel
 
-_TOP_ROWS_SHOWN = 5
+_TOP_ROWS_SHOWN, _CHANGES_SHOWN = 5, 20
 
 
 def say(text: str = "") -> None:
@@ -53,14 +55,25 @@ def show_job(result: ScoreResult) -> None:
         say(f"{plural(rows['unscored'], 'row')} had every feature missing and got a null score.")
     if unseen := rows.get("in_unseen_groups"):
         say(f"Judged by a wider group, because the model never saw their own: {plural(unseen, 'row')}.")
-    if manifest["moved_columns"]:
-        say(f"That is far more than the {result.model.expected_share:.2%} at fitting. These columns moved:")
-    for moved in manifest["moved_columns"]:
-        say(f"  {moved['column']}: {moved['change']}")
+    _show_verdict(result)
     _show_top_rows(result)
     say(f"Scores: {result.scores}")
     if REPORT in manifest["files"]:
         say(f"Report: {result.folder / REPORT}")
+
+
+def _show_verdict(result: ScoreResult) -> None:
+    """Version 1 output has `moved_columns` in place of the verdict."""
+    changes = [(check["column"], check["message"]) for check in result.checks or ()]
+    changes += [(moved["column"], moved["change"]) for moved in result.manifest.get("moved_columns", ())]
+    if changes:
+        say(f"Changed since the model was fitted: {plural(len(dict(changes)), 'column')}.")
+    elif result.checks is not None and result.rows:
+        say("No column has changed since the model was fitted.")
+    for column, message in changes[:_CHANGES_SHOWN]:
+        say(f"  {column}: {with_flags(message)}")
+    if len(changes) > _CHANGES_SHOWN:
+        say(f"  and {len(changes) - _CHANGES_SHOWN:,} more, listed in {result.folder / MANIFEST}")
 
 
 def _show_top_rows(result: ScoreResult) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from gpuanom.core.storage import Location
 from gpuanom.errors import OutputError
 from gpuanom.jobs import tally as columns
-from gpuanom.jobs.drift import moved_columns
+from gpuanom.jobs.checks import Check
 from gpuanom.jobs.tally import Tally
 from gpuanom.model.stages.fences import Fences
 from gpuanom.model.table_model import TableModel
@@ -43,7 +43,9 @@ def describe_model(model: TableModel) -> dict[str, Any]:
     }
 
 
-def describe_job(dataset: Dataset, model: TableModel, roles: dict[str, str], tally: Tally) -> dict[str, Any]:
+def describe_job(
+    dataset: Dataset, model: TableModel, roles: dict[str, str], tally: Tally, checks: list[Check] | None
+) -> dict[str, Any]:
     """The manifest's account of the inputs, the model and the rows."""
     written, flagged = tally.total(columns.ROWS), tally.total(columns.FLAGGED)
     counted = ("rows_written", "flagged", "unscored", "missing_cells")
@@ -62,15 +64,12 @@ def describe_job(dataset: Dataset, model: TableModel, roles: dict[str, str], tal
             "written": written,
             "flagged": flagged,
             "unscored": tally.total(columns.UNSCORED),
-            "in_unseen_groups": int(tally.groups[model.groups.is_unseen(tally.groups[:, 0]), 1].sum())
-            if model.groups
-            else 0,
+            "in_unseen_groups": tally.rows_in_unseen_groups(model),
         },
         "model": describe_model(model),
         "columns": roles,
-        "moved_columns": moved_columns(
-            model.features, model.profile, model.expected_share, tally.normal_counts, tally.flagged_counts, written
-        ),
+        "checks": checks,
+        "moved_columns": [],
         "devices": sorted(tally.devices),
         "thread_seconds": rounded(tally.seconds),
         "skipped_files": dataset.listing.skipped,

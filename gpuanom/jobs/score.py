@@ -17,7 +17,8 @@ from gpuanom.core.names import as_names, matching
 from gpuanom.core.storage import Location
 from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
-from gpuanom.jobs.columns import find_columns
+from gpuanom.jobs.checks import Check, check_columns
+from gpuanom.jobs.columns import feature_names, find_columns
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
 from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.folders import stored_columns
@@ -46,14 +47,34 @@ class ScoreResult:
 
     Attributes
     ----------
-    rows, flagged : int
-        Rows written, and those of them above the threshold.
+    rows : int
+        The number of rows that were written, which is all that `where` kept.
+    flagged : int
+        How many of them are above the model's threshold.
+    checks : list of dict or None
+        The verdict on the batch: how its columns differ from the rows that a saved model was fitted on, largest change
+        first. Each entry has the `column`, the `kind` of change, a `message` in plain words, and the shares `fitted`
+        and `now` that were compared. The list is empty if nothing changed. It is None if the job fitted its own model.
     scores : str
         The path or URL of the folder of scores.
     top : pyarrow.Table
-        The strangest rows, whole.
+        The strangest rows, with all their columns and their reasons. It is read from the output on each access.
     model : TableModel
+        The model that gave the scores.
     manifest : dict
+        The content of manifest.json: the inputs, options, counts, devices and timings.
+    folder : Location
+        The output folder. ``str(result.folder)`` is its path or URL.
+
+    Examples
+    --------
+    >>> import gpuanom, pandas as pd
+    >>> trips = pd.DataFrame({"fare": [value / 10 % 30 for value in range(1000)], "tip": [0.0, 1.0] * 500})
+    >>> trips.to_parquet("monday.parquet")
+    >>> trips.assign(tip=float("nan")).to_parquet("tuesday.parquet")
+    >>> result = gpuanom.score("tuesday.parquet", "tuesday", model=gpuanom.fit("monday.parquet"))
+    >>> [(check["column"], check["message"]) for check in result.checks]
+    [('tip', '100% of the values are missing, against 0% when fitted.')]
     """
 
     folder: Location
@@ -67,6 +88,10 @@ class ScoreResult:
     @property
     def flagged(self) -> int:
         return self.manifest["rows"]["flagged"]
+
+    @property
+    def checks(self) -> list[Check] | None:
+        return self.manifest.get("checks")  # Version 1 output has no verdict.
 
     @property
     def scores(self) -> str:
@@ -119,7 +144,8 @@ def score(
     output : path or URL
         The folder to write the scores, the top rows and the report into.
     model : TableModel, path or URL, optional
-        A model from `fit`. Without one, a model is fitted on `inputs` first.
+        A model from `fit`, with whose fitted rows each column is then compared. Without one, a model is fitted on
+        `inputs` first.
     detector, params, columns, exclude, categorical, by, seed, reference_rows, pca : optional
         How to fit that model, with the meanings and defaults of `fit`. They cannot change a saved model.
     contamination : float, optional
@@ -150,7 +176,7 @@ def score(
     Returns
     -------
     ScoreResult
-        The job's counts, top rows, model and manifest, and where its scores are.
+        The job's counts, verdict, top rows, model and manifest, and where its scores are.
 
     Examples
     --------
@@ -215,7 +241,8 @@ class _Job:
         self.shown.stage("Collecting the strangest rows")
         with timed(self.seconds, "top_rows"):
             top = top_rows(dataset, model, tally, executor)
-        manifest = describe_job(dataset, model, roles, tally)
+        checks = check_columns(model, tally, feature_names(dataset, model)) if "model" in self.identity else None
+        manifest = describe_job(dataset, model, roles, tally, checks)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}
         out.lock.require_held()

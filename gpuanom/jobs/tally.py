@@ -10,6 +10,8 @@ from numba import njit
 
 from gpuanom.core import model_file
 from gpuanom.core.model_file import State
+from gpuanom.errors import ModelFileError
+from gpuanom.jobs.census import Census, sample_of
 from gpuanom.model.batch import EncodedRows
 from gpuanom.model.profile import BINS, histograms
 from gpuanom.model.table_model import TableModel
@@ -24,10 +26,11 @@ FILE, ROWS, FLAGGED, UNSCORED, MISSING_CELLS = range(5)
 class Tally:
     """Tallies add up, in any order, to the same result."""
 
-    files: np.ndarray  # int64 (files, 5), with a line for each file that may be added
+    files: np.ndarray  # int64 (files, 5), with a row for each file that may be added
     score_counts: np.ndarray  # SCORE_BINS equal bins over the model's score range, then one for all above it
-    normal_counts: np.ndarray  # the profile's histograms over an even subsample of the rows not flagged
-    flagged_counts: np.ndarray  # the same over all flagged rows
+    normal_counts: np.ndarray  # the profile's histograms of the rows that are not flagged, estimated from a sample
+    flagged_counts: np.ndarray  # the same for the flagged rows, which are all counted
+    census: Census
     top_scores: np.ndarray
     top_places: np.ndarray  # int64 (rows, 2): the file's index and the position in it
     top_values: np.ndarray  # float64 (rows, features)
@@ -44,19 +47,20 @@ class Tally:
         files[:, FILE] = indices
         normal, flagged = np.zeros((2, n_features, BINS + 3), np.int64)
         top = np.empty(0), np.empty((0, 2), np.int64), np.empty((0, n_features))
-        return cls(files, np.zeros(SCORE_BINS + 1, np.int64), normal, flagged, *top)
+        return cls(files, np.zeros(SCORE_BINS + 1, np.int64), normal, flagged, Census.empty(model), *top)
 
     @classmethod
     def of(
         cls, batches: Sequence[Batch], rows: EncodedRows, scores: np.ndarray, model: TableModel,
         stride: int, top: int, top_floor: float,
     ) -> Self:  # fmt: skip
-        """Of one scored matrix. Only rows that score above `top_floor` are offered for the top."""
+        """Tally some scored rows.
+
+        At least one row in `stride` is sampled. Only rows that score above `top_floor` are offered for the top.
+        """
         X, ends = rows.numbers, np.cumsum([len(batch.positions) for batch in batches])
         low, high = model.score_range
-        files, score_counts, normal, flagged, best = _scan(
-            scores, rows.missing, ends, model.threshold, low, high, stride, top_floor
-        )
+        files, score_counts, flagged, best = _scan(scores, rows.missing, ends, model.threshold, low, high, top_floor)
         files[:, FILE] = [batch.piece.file_index for batch in batches]
         if len(best) > len(flagged) >= top:
             best = flagged
@@ -66,8 +70,12 @@ class Tally:
             best = best[np.argsort(-scores[best], kind="stable")[:top]]
         owners = np.searchsorted(ends, best, "right")
         places = np.column_stack([files[owners, FILE], positions_of(batches)[best]])
+        sampled, weight = sample_of(batches, len(scores), stride)
+        normal = sampled[~(scores[sampled] > model.threshold)]
+        census = Census.of(rows, model, sampled, weight, normal, flagged)
         normal, flagged = (histograms(X, own, model.profile.low, model.profile.high) for own in (normal, flagged))
-        tally = cls(files, score_counts, normal, flagged, scores[best], places, X[best].astype(np.float64))
+        top_rows = scores[best], places, X[best].astype(np.float64)
+        tally = cls(files, score_counts, normal * weight, flagged, census, *top_rows)
         if groups := model.groups:
             tally.groups = _count_groups(rows.lookups[groups.name], len(groups.depths), scores, model.threshold)
         return tally
@@ -79,6 +87,7 @@ class Tally:
         self.score_counts += other.score_counts
         self.normal_counts += other.normal_counts
         self.flagged_counts += other.flagged_counts
+        self.census.add(other.census)
         if len(other.groups):
             self.groups = _merge_groups(self.groups, np.array(other.groups))
         self.seconds.update(other.seconds)
@@ -97,18 +106,24 @@ class Tally:
     def total(self, column: int) -> int:
         return int(self.files[:, column].sum())
 
+    def rows_in_unseen_groups(self, model: TableModel) -> int:
+        return int(self.groups[model.groups.is_unseen(self.groups[:, 0]), 1].sum()) if model.groups else 0
+
     def encode(self) -> bytes:
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         values = {"seconds": self.seconds, "devices": sorted(self.devices), "part_bytes": self.part_bytes}
-        return model_file.encode(State(arrays, values))
+        own = State(arrays, values)
+        return model_file.encode(State.joined({"tally": own, "census": self.census}))
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        state = model_file.decode(data, "A receipt")
-        del state.arrays["header"]
-        values = state.values
+        state = model_file.decode(data, "A tally")
+        if "parts" not in state.values:
+            raise ModelFileError("A tally is from another release.")
+        values = state.part("tally").values
         return cls(
-            **state.arrays,
+            **state.part("tally").arrays,
+            census=Census(**state.part("census").arrays),
             seconds=Counter(values["seconds"]),
             devices=set(values["devices"]),
             part_bytes=values["part_bytes"],
@@ -118,7 +133,7 @@ class Tally:
 @njit(nogil=True, cache=True, error_model="numpy")
 def _scan(
     scores: np.ndarray, missing: np.ndarray, ends: np.ndarray, threshold: float, low: float, high: float,
-    stride: int, top_floor: float,
+    top_floor: float,
 ) -> tuple[np.ndarray, ...]:  # fmt: skip
     files, counts = np.zeros((len(ends), 5), np.int64), np.zeros(SCORE_BINS + 1, np.int64)
     flagged, best = np.empty(len(scores), np.int32), np.empty(len(scores), np.int32)
@@ -139,8 +154,7 @@ def _scan(
         files[batch, ROWS], files[batch, FLAGGED] = stop - start, n_flagged - flagged_before
         files[batch, UNSCORED], files[batch, MISSING_CELLS] = unscored, missing[start:stop].sum()
         start = stop
-    every = np.arange(0, len(scores), stride)
-    return files, counts, every[~(scores[every] > threshold)], flagged[:n_flagged].astype(np.int64), best[:n_best]
+    return files, counts, flagged[:n_flagged].astype(np.int64), best[:n_best]
 
 
 @njit(nogil=True, cache=True)

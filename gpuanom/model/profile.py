@@ -1,6 +1,7 @@
 """What is usual in each column of the fitting sample, and histograms on bins that follow from it."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numba import njit
@@ -8,6 +9,7 @@ from numba import njit
 from gpuanom.core import fences
 from gpuanom.core.model_file import State
 from gpuanom.core.threads import parallel_map
+from gpuanom.model.quantile_bins import CUTS, MISSING_BIN, count_in_bins, quantile_cuts
 
 # A histogram is BINS equal bins from `low` to `high`, then these three.
 BINS = 32
@@ -16,8 +18,12 @@ USUAL_SHARE = 0.998
 MOST_CODES = 8
 
 
-class Profile(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Profile:
     """float64 arrays with one entry per number feature, over the sample's finite values."""
+
+    # The arrays that a saved profile must have. The others can be derived from them.
+    _fields = "low", "median", "high", "fence", "spread", "negative_share", "shares", "codes"
 
     low: np.ndarray  # 0.1% of values are below this, not counting a mass of them past the fence
     median: np.ndarray
@@ -27,36 +33,66 @@ class Profile(NamedTuple):
     negative_share: np.ndarray
     shares: np.ndarray  # (features, BINS + 3): the sample's histogram, each row summing to 1
     codes: np.ndarray  # (features, 2, MOST_CODES): a column's values and their shares if it has few; otherwise NaN
+    cuts: np.ndarray  # (features, CUTS): the bounds of bins at the column's quantiles
+    cut_shares: np.ndarray  # (features, CUTS + 1): the sample's share in each of those bins, then its missing share
 
     @classmethod
     def of(cls, sample: np.ndarray) -> Self:
         described = parallel_map(_describe, sample.T)
-        low, median, high, *rest = np.reshape([figures for figures, _ in described], (-1, 6)).T.astype(np.float64, "C")
-        codes = np.reshape([codes for _, codes in described], (-1, 2, MOST_CODES))
-        counts = histograms(sample, np.arange(len(sample)), low, high)
-        return cls(low, median, high, *rest, shares=counts / len(sample), codes=codes)  # type: ignore[misc]
+        figures = np.reshape([figures for figures, *_ in described], (-1, 6))
+        low, median, high, fence, spread, negative_share = figures.T.astype(np.float64, "C")
+        codes = np.reshape([codes for _, codes, _ in described], (-1, 2, MOST_CODES))
+        cuts, rows = np.reshape([cuts for *_, cuts in described], (-1, CUTS)), np.arange(len(sample))
+        shares = histograms(sample, rows, low, high) / len(sample)
+        cut_shares = count_in_bins(sample, rows, cuts)[0] / len(sample)
+        return cls(low, median, high, fence, spread, negative_share, shares, codes, cuts, cut_shares)
 
     @classmethod
     def from_state(cls, state: State, count: int) -> Self:
         shapes = dict.fromkeys(cls._fields, (count,)) | {"shares": (count, BINS + 3), "codes": (count, 2, MOST_CODES)}
-        return cls(*(state.array(name, "f8", shape) for name, shape in shapes.items()))
+        arrays = {name: state.array(name, "f8", shape) for name, shape in shapes.items()}
+        if "cuts" in state.arrays:
+            cuts, shares = state.array("cuts", "f8", (count, CUTS)), state.array("cut_shares", "f8", (count, CUTS + 1))
+            state.require((cuts[:, -1] == np.inf).all(), "cuts")
+        else:
+            cuts, shares = _bins_from_histogram(arrays["low"], arrays["high"], arrays["shares"])
+        return cls(**arrays, cuts=np.array(cuts), cut_shares=shares)
 
     def to_state(self) -> State:
-        return State(self._asdict())
+        return State(dict(vars(self)))
 
 
-def _describe(column: np.ndarray) -> tuple[tuple[float, ...], np.ndarray]:
+def _describe(column: np.ndarray) -> tuple[tuple[float, ...], np.ndarray, np.ndarray]:
     column = column.astype(np.float64)
     ordered = fences.sorted_finite(column)
     if not len(ordered):
-        return (0,) * 6, _codes(ordered, len(column))
+        return (0,) * 6, _codes(ordered, len(column)), quantile_cuts(ordered, 0, 0)
     median, (low, high) = fences.median(ordered), _usual_range(ordered)
     fence = fences.fence(column[:: -(-len(column) // fences.FENCE_SAMPLE_ROWS)], median)
     ordinary = ordered[np.searchsorted(ordered, median - fence) : np.searchsorted(ordered, median + fence, "right")]
     if len(ordinary) and max(median / 2 - low / 2, high / 2 - median / 2) > fence:
         low, high = _usual_range(ordinary)  # or a sentinel in 0.2% of rows would pass for usual, and set the scale
     spread = _deviation(np.clip(ordered, low, high), median) or _deviation(ordered, median)
-    return (low, median, high, fence, spread, np.searchsorted(ordered, 0) / len(ordered)), _codes(ordered, len(column))
+    figures = low, median, high, fence, spread, np.searchsorted(ordered, 0) / len(ordered)
+    return figures, _codes(ordered, len(column)), quantile_cuts(ordered, low, high)
+
+
+@np.errstate(all="ignore")
+def _bins_from_histogram(low: np.ndarray, high: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A version 1 profile has no quantiles, so the edges of its histogram stand in for them."""
+    start, stop = low[:, None], high[:, None]
+    edges = np.setdiff1d(np.arange(1, BINS), [21, 27])  # There is room for all but two.
+    scale, under, over = BINS / (stop / 2 - start / 2) / 2, start, stop
+    for _ in range(80):  # Bisection finds the edges to the last bit, since many whole numbers may lie on one.
+        middle = under / 2 + over / 2
+        is_over = (middle - start) * scale >= edges
+        under, over = np.where(is_over, under, middle), np.where(is_over, middle, over)
+    cuts, cut_shares = np.full((len(low), CUTS), np.inf), np.zeros((len(low), CUTS + 1))
+    cuts[:, :-2] = np.column_stack([np.nextafter(low, -np.inf), under, high]).repeat(2, axis=1)
+    inside = np.add.reduceat(shares[:, :BINS], np.append(0, edges), axis=1)
+    cut_shares[:, :-2:2] = np.column_stack([shares[:, BELOW], inside, shares[:, ABOVE]])
+    cut_shares[:, MISSING_BIN] = shares[:, MISSING]
+    return cuts, cut_shares
 
 
 def _codes(ordered: np.ndarray, n_rows: int) -> np.ndarray:

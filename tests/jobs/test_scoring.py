@@ -144,14 +144,6 @@ def test_several_inputs_globs_and_absent_ones(tmp_path):
             job(lake / absent, tmp_path / "c")
 
 
-def test_a_saved_model_names_the_columns_that_moved(tmp_path):
-    model, later = gpuanom.fit(write(tmp_path / "old", [trips(5000)])), trips(5000, 1)
-    assert gpuanom.score(write(tmp_path / "same", [later]), tmp_path / "a", model=model).manifest["moved_columns"] == []
-    write(tmp_path / "cents", [changed(later, fare=pa.array(later["fare"].to_numpy() * 100))])
-    (moved,) = gpuanom.score(tmp_path / "cents", tmp_path / "b", model=model).manifest["moved_columns"]
-    assert moved["column"] == "fare" and "above" in moved["change"]
-
-
 def test_the_manifest(tmp_path):
     job(write(tmp_path / "in", thirds(TABLE), PARTITIONED), tmp_path / "out", where="year = 2023", device="cpu")
     manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())

@@ -1,0 +1,55 @@
+"""Bins at a column's quantiles, on which later rows are compared with the fitted ones.
+
+Equal-width bins would put nearly all of a heavy-tailed column into the first. These bins hold equal shares instead,
+and each quantile has a bin to itself, so that a value which many rows share is told apart from its neighbours.
+
+A column's cuts come in pairs, one on each side of a quantile, and are padded with infinity. A value's bin is the
+number of cuts below it. So the odd bins hold the quantiles, and the even bins what lies between them.
+"""
+
+import numpy as np
+from numba import njit
+
+CUTS = 64  # Every column has some padding, so its values fall in bins 0 to CUTS - 1.
+MISSING_BIN = CUTS
+
+_QUANTILES = CUTS // 2 - 1
+# A later file may store the same values as float32.
+_ROUNDING = 2.0**-22
+
+
+def quantile_cuts(ordered: np.ndarray, low: float, high: float) -> np.ndarray:
+    """The cuts for a column's sorted finite values. The first pair surrounds `low`, and the last `high`."""
+    cuts = np.full(CUTS, np.inf)
+    if len(ordered):
+        inner = ordered[np.arange(1, _QUANTILES - 1) * len(ordered) // (_QUANTILES - 1)]
+        values = np.unique(np.append(inner.clip(low, high), [low, high]))
+        padded = np.concatenate([[-np.inf], ordered, [np.inf]])
+        before, after = padded[np.searchsorted(ordered, values)], padded[np.searchsorted(ordered, values, "right") + 1]
+        margins = np.minimum(_ROUNDING * np.abs(values), np.minimum(values / 4 - before / 4, after / 4 - values / 4))
+        with np.errstate(over="ignore"):
+            pairs = np.column_stack([np.nextafter(values - margins, -np.inf), values + margins])
+        cuts[: pairs.size] = pairs.ravel()
+    return cuts
+
+
+@njit(nogil=True, cache=True)
+def count_in_bins(X: np.ndarray, rows: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Over these rows of `X`: counts of shape (columns, CUTS + 1), and each column's least and greatest value."""
+    counts, extremes = np.zeros((len(cuts), CUTS + 1), np.int64), np.empty((len(cuts), 2))
+    values = np.empty(len(rows))
+    for column, own in enumerate(cuts):
+        for index, row in enumerate(rows):  # a loop of its own, so that the cache misses overlap
+            values[index] = X[row, column]
+        least, greatest = np.inf, -np.inf
+        for value in values:
+            if value != value:
+                counts[column, MISSING_BIN] += 1
+                continue
+            place = np.uint64(0)
+            for step in (32, 16, 8, 4, 2, 1):
+                place += np.uint64(step) * np.uint64(own[place + np.uint64(step - 1)] < value)
+            counts[column, place] += 1
+            least, greatest = min(least, value), max(greatest, value)
+        extremes[column, 0], extremes[column, 1] = least, greatest
+    return counts, extremes
