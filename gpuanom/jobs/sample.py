@@ -105,8 +105,6 @@ def _picked(reader: Reader, piece: Piece, indices: np.ndarray, by_position: bool
         if len(inside):
             arrays = [*batch.features, *batch.carried]
             taken = pa.record_batch(arrays, names=[""] * len(arrays)).take(inside).columns
-            # A dictionary would otherwise keep all the text of its batch in memory.
-            taken = [a.dictionary_decode().dictionary_encode() if pa.types.is_dictionary(a.type) else a for a in taken]
             # A few rows must not keep their row group's whole dictionary alive.
             taken = [own.dictionary_decode() if pa.types.is_dictionary(own.type) else own for own in taken]
             yield Batch(piece, batch.positions[inside], taken[: len(batch.features)], taken[len(batch.features) :])

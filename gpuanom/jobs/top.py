@@ -1,7 +1,6 @@
 """The strangest rows, whole."""
 
 from bisect import bisect_right
-from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -14,7 +13,8 @@ from gpuanom.jobs.tally import Tally
 from gpuanom.jobs.writing import output_names
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset
-from gpuanom.sources.reading import Reader, UnfitValuesError
+from gpuanom.sources.reading import Reader
+from gpuanom.sources.schema import as_type
 
 _COLUMNS_AT_ONCE = 32  # each open column holds a page and a dictionary
 
@@ -58,11 +58,15 @@ def _fetch(dataset: Dataset, names: list[str], places: np.ndarray, executor: Exe
     ]
     columns: list[pa.ChunkedArray] = []
     for start in range(0, len(names), _COLUMNS_AT_ONCE):
-        reader = Reader.of(dataset, (), names[start : start + _COLUMNS_AT_ONCE], filtered=False)
-        try:
-            _, table = take_rows(reader, wanted, executor, by_position=True)
-        except UnfitValuesError:  # text holds anything, and a column that nobody asked for must not fail the job
-            as_text = (replace(column, type=pa.string()) if column.is_mixed else column for column in reader.carried)
-            _, table = take_rows(replace(reader, carried=tuple(as_text)), wanted, executor, by_position=True)
-        columns += table.take(np.argsort(order)).columns
-    return dict(zip(names, columns, strict=True))
+        some = names[start : start + _COLUMNS_AT_ONCE]
+        chunks, _ = take_rows(Reader.of(dataset, some, filtered=False), wanted, executor, by_position=True)
+        columns += [_in_one_type([chunk[name] for chunk in chunks], dataset.columns[name].type) for name in some]
+    ranked = pa.table(columns, names).take(np.argsort(order))
+    return dict(zip(names, ranked.columns, strict=True))
+
+
+def _in_one_type(arrays: list[pa.Array], kind: pa.DataType) -> pa.ChunkedArray:
+    try:
+        return pa.chunked_array([as_type(array, kind) for array in arrays])
+    except pa.ArrowException:  # Text holds anything, and a column that nobody asked for must not fail the job.
+        return pa.chunked_array([as_type(array, pa.string()) for array in arrays])

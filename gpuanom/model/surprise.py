@@ -1,7 +1,7 @@
 """Turns a measure of strangeness into a surprise: -log10 of the share of fitted rows that are at least as strange."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from numba import njit
@@ -14,6 +14,8 @@ from gpuanom.device.launch import launch
 from gpuanom.model.batch import zeros
 
 _KNOTS, _PLACED_KNOTS = 128, 120
+_LOW_KNOTS = 32
+_SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 _LARGEST = 1e300
 # Knots closer than this share of the scale would turn a device's rounding into a visible change of score.
 _LEAST_GAP = 1e-4
@@ -38,7 +40,8 @@ class Surprise:
         scale = scale or max(float(bulk[2] - bulk[1] or bulk[3] - bulk[0] or 4) / 4, 1e-200)
         ranks = count - np.geomspace(1, count, _PLACED_KNOTS // 2).round().astype(np.int64)
         # The value that follows a block of ties is a knot too, so that the curve steps where the shares do.
-        following = np.minimum(np.searchsorted(ordered, ordered[ranks], "right"), count - 1)
+        starts, stops = (np.searchsorted(ordered, ordered[ranks], side) for side in _SIDES)
+        following = stops[(stops < count) & (stops - starts > 0.05 * (count - stops))]
         knots = [ordered[0]]
         for knot in np.unique(ordered[np.append(ranks, following)]):
             if knot - knots[-1] > _LEAST_GAP * scale:
@@ -79,14 +82,26 @@ class Surprise:
 @njit(nogil=True, cache=True)
 def add_surprise(start: int, stop: int, measures: Array, table: Array, weight: float, total: Array) -> None:
     knots, heights, slopes = table[0], table[1], table[2]
-    for row in range(np.uint64(start), np.uint64(stop)):
-        measure = min(measures[row], _LARGEST)
-        if measure > knots[0]:
-            knot = np.uint64(0)
-            for step in (64, 32, 16, 8, 4, 2, 1):
-                knot += np.uint64(step) * np.uint64(knots[knot + np.uint64(step)] <= measure)
-            rise = (measure - knots[knot]) * slopes[knot]
-            if knots[knot + np.uint64(1)] == np.inf:
+    places = np.empty(256, np.int64)
+    for first in range(start, stop, len(places)):
+        block, out = measures[first : min(first + len(places), stop)], total[first:stop]
+        above = 0
+        for row in range(len(block)):
+            above += block[row] > knots[0]
+        if not above:  # as nearly always for fences and missing values
+            continue
+        # Nearly all rows lie among the low knots, and counting those with vector instructions beats a binary search.
+        for row in range(len(block)):
+            place = 0
+            for knot in range(1, _LOW_KNOTS):
+                place += knots[knot] <= min(block[row], _LARGEST)
+            places[row] = place
+        for row in range(len(block)):
+            measure, at = min(block[row], _LARGEST), np.uint64(places[row])
+            while knots[at + np.uint64(1)] <= measure:
+                at += np.uint64(1)
+            rise = max(measure - knots[at], 0.0) * slopes[at]
+            if knots[at + np.uint64(1)] == np.inf:
                 # A float's bits are its base-2 logarithm, to within 0.09.
                 rise = (np.float64(1 + min(rise, _LARGEST)).view(np.int64) - 0x3FF0000000000000) * 2.0**-52
-            total[row] += weight * (heights[knot] + rise)
+            out[row] += weight * (heights[at] + rise)

@@ -20,6 +20,7 @@ _MOST_BYTES_AT_ONCE = 1 << 27
 # The footer does not tell how long text or lists are once decoded, so the first batch is small and each batch sizes
 # the next. The upper limit bounds the harm when the values suddenly get longer.
 _FIRST_VARIABLE_ROWS, _MOST_VARIABLE_ROWS = 256, 1 << 14
+_MOST_DICTIONARY_BYTES = 1 << 17
 _COUNTING = np.arange(1 << 17)
 
 
@@ -82,8 +83,8 @@ class ParquetSource(Source):
         dictionaries, stored_bytes = [], 0
         for name, index, chunks in _chunks(self._open(piece.file, handle), piece, set(variable)) if variable else ():
             stored_bytes += (own_bytes := sum(chunk.total_uncompressed_size for chunk in chunks))
-            # Arrow keeps every distinct value of a row group, and cannot make a dictionary from the delta encodings.
-            is_suitable = own_bytes <= BATCH_BYTES and not any("DELTA" in str(chunk.encodings) for chunk in chunks)
+            # Arrow keeps every distinct value of a row group.
+            is_suitable = own_bytes <= BATCH_BYTES and all(map(_has_small_dictionary, chunks))
             if name in categories and is_text(variable[name]) and is_suitable:
                 dictionaries.append(index)
                 del variable[name]
@@ -117,6 +118,12 @@ def _chunks(
     for index, (name, *_) in enumerate(parquet.reader.column_paths):
         if name in names:
             yield name, index, [parquet.metadata.row_group(group).column(index) for group in piece.groups]
+
+
+def _has_small_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Arrow hashes a dictionary again for each batch, so a large one costs five times as much as plain text."""
+    size = chunk.data_page_offset - (chunk.dictionary_page_offset or 0)
+    return chunk.has_dictionary_page and size <= _MOST_DICTIONARY_BYTES and "DELTA" not in str(chunk.encodings)
 
 
 def _rows_that_fit(n_rows: int, their_bytes: int) -> int:

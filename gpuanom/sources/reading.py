@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from gpuanom.core.threads import thread_count
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_text
 from gpuanom.sources.dataset import Dataset, partition_value
 from gpuanom.sources.schema import Column, as_type
 from gpuanom.sources.source import BATCH_BYTES, Piece, Source
@@ -21,14 +20,10 @@ MOST_BATCH_ROWS = 1 << 17
 MOST_CELLS_AT_ONCE = 1 << 25  # row groups are joined into pieces of up to this size
 
 
-class UnfitValuesError(InputError):
-    """A file's values do not survive the cast to the type that other files give their column."""
-
-
 class Batch(NamedTuple):
     piece: Piece
     positions: np.ndarray  # each row's position in its file
-    features: list[pa.Array]  # in the file's own types, except that text is always dictionary-encoded
+    features: list[pa.Array]  # in the file's own types, and text may be dictionary-encoded
     carried: list[pa.Array]  # in the dataset's types
 
 
@@ -107,15 +102,14 @@ class Reader:
 def _feature(values: pa.Array, column: Column) -> pa.Array:
     if column.is_mixed and values.null_count == len(values):
         return pa.nulls(len(values))  # writers give a column without values whatever type they like
-    may_be_text = column.is_mixed or not column.is_number  # asking Arrow for each type slows down small files
-    return values.dictionary_encode() if may_be_text and is_text(values.type) else values
+    return values
 
 
 def _carried(values: pa.Array, column: Column, piece: Piece) -> pa.Array:
     try:
         return as_type(values, column.type)
     except pa.ArrowException as error:
-        raise UnfitValuesError(
+        raise InputError(
             f"{piece.file.location} holds {values.type} in column {column.name!r}, which does not fit the "
             f"{column.type} of other files: {error}"
         ) from error

@@ -69,8 +69,8 @@ class Source(ABC):
     ) -> Iterator[Rows]:
         """The piece's rows in order, in batches of at most `batch_rows` rows and about `BATCH_BYTES` at most.
 
-        `columns` are names from `describe`, and may be empty. Text in the columns named by `categories` will be
-        dictionary-encoded, so a source may deliver it that way. A file that is damaged, or that has changed since it
+        `columns` are names from `describe`, and may be empty. Text in the columns named by `categories` may be
+        delivered dictionary-encoded, if that is quicker. A file that is damaged, or that has changed since it
         was listed, raises an `InputError` that names it.
         """
 

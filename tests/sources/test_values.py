@@ -123,13 +123,13 @@ def test_view_types_and_nested_dictionaries_are_filtered_kept_and_shown(tmp_path
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), TEXT], ids=str)
 @pytest.mark.parametrize("encoding", [None, "PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
-def test_text_features_arrive_as_dictionaries_and_others_untouched(kind, encoding, tmp_path):
+def test_stored_dictionaries_are_read_as_such_and_other_features_untouched(kind, encoding, tmp_path):
     table = pa.table({"s": [{"a": "x", "b": 1}] * 3, "t": pa.array(["b", None, "a"], kind), "v": [[1.0], [], None]})
     options = {"use_dictionary": False, "column_encoding": {"t": encoding}} if encoding else {}
     [batch] = batches(write(tmp_path, [table], **options), ["s", "t", "v"])
     assert [values.to_pylist() for values in batch.features] == [values.to_pylist() for values in table.columns]
     struct, text, vector = (values.type for values in batch.features)
-    assert pa.types.is_dictionary(text) and is_text(text)
+    assert pa.types.is_dictionary(text) == (not encoding) and is_text(text)
     assert (struct, vector) == (table["s"].type, table["v"].type)
 
 

@@ -135,12 +135,18 @@ class GroupBaseline(Stage):
 def standardize_by_group(
     start: int, stop: int, values: Array, columns: int, groups: Array, table: Array, out: Array
 ) -> None:
-    # A column at a time over a few hundred rows, whose groups' entries stay in the cache from one column to the next.
+    # Entries are copied out first, so that many rows' cache misses overlap, and the arithmetic is vectorised.
+    flat, entries = table.reshape(-1), np.empty((2 * columns, 256))
     for first in range(start, stop, 256):
+        own = groups[first : min(first + 256, stop)]
+        for entry in range(2 * columns):
+            for row in range(len(own)):
+                entries[entry, row] = flat[np.uint64(own[row] * 2 * columns + entry)]
         for column in range(columns):
-            for row in range(np.uint64(first), np.uint64(min(first + 256, stop))):
-                value, group = values[column, row], np.uint32(groups[row])
-                scaled = (value - table[group, column, 0]) * table[group, column, 1]
-                if not 1e-30 <= abs(scaled) <= 1e30:
-                    scaled = 0.0 if abs(scaled) < 1e-30 else np.copysign(1e30, scaled) if np.isfinite(value) else value
-                out[column, row] = scaled
+            centers, inverse_spreads = entries[2 * column], entries[2 * column + 1]
+            given, scaled = values[column, first:stop], out[column, first:stop]
+            for row in range(len(own)):
+                value = (given[row] - centers[row]) * inverse_spreads[row]
+                limit = np.inf if abs(given[row]) == np.inf else 1e30
+                value = limit if value > limit else -limit if value < -limit else value
+                scaled[row] = 0.0 if abs(value) < 1e-30 else value
