@@ -88,8 +88,10 @@ def benchmarks(check: Check, globs: list[str]) -> None:
     command = sys.executable, "-m", "bench", "--case", ",".join(globs), *flags, "-o", file
     finished = check.run(*command, meanwhile=record_new_cases)
     rivals = (rival for case in results["cases"] for rival in case["rivals"] if "error" in rival)
-    for (name, error), count in Counter((rival["name"], rival["error"]) for rival in rivals).items():
-        check.record("benchmarks", f"comparisons with {name}", NOT_RUN, error, count)
+    for (name, is_peer, error), count in Counter((own["name"], own["is_peer"], own["error"]) for own in rivals).items():
+        # A rival that is no peer is gpuanom's own code or the suite's, so its error is a failure.
+        verdict = (NOT_RUN, error) if is_peer else verdict_on(error)
+        check.record("benchmarks", f"comparisons with {name}", *verdict, count)
     unfinished = results["planned"][len(results["cases"]) :]
     if unfinished and finished.status is not None:
         check.record(

@@ -1,5 +1,6 @@
 // Summaries of each query's sorted neighbours, each counted as often as its row repeats. Each thread handles one query.
 // `skips` is the point that the search left out, or -1; its other repeats are neighbours at distance 0.
+// Products are rounded before they are added, as on the CPU.
 
 // The mean of `values` over the neighbours; under `reach`, of each value or the distance to it if that is more.
 extern "C" __global__ void neighbor_means(
@@ -9,11 +10,11 @@ extern "C" __global__ void neighbor_means(
   long long row = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= count) return;
   int skip = skips[row];
-  double weight = skip < 0 ? 0 : repeats[skip] - 1, sum = skip < 0 ? 0 : weight * values[skip];
+  double weight = skip < 0 ? 0 : repeats[skip] - 1, sum = skip < 0 ? 0 : __dmul_rn(weight, values[skip]);
   for (long long i = row * k; i < (row + 1) * k; i++) {
     int position = positions[i];
     double value = reach ? fmax(values[position], double(distances[i])) : values[position];
-    weight += repeats[position], sum += repeats[position] * value;
+    weight += repeats[position], sum += __dmul_rn(repeats[position], value);
   }
   means[row] = sum / weight;
 }
@@ -30,7 +31,7 @@ extern "C" __global__ void nearest_rows(
   real last = 0;
   for (long long i = row * k; i < (row + 1) * k && missing > 0; i++) {
     int taken = min(repeats[positions[i]], missing);
-    last = distances[i], sum += double(last) * taken, missing -= taken;
+    last = distances[i], sum += __dmul_rn(last, taken), missing -= taken;
   }
   means[row] = sum / wanted, largest[row] = last;
 }
