@@ -1,10 +1,14 @@
 """Launch one detector's kernels on small tables of awkward sizes, for compute-sanitizer to watch."""
 
 import sys
+import tempfile
 from typing import Any
 
 import cupy
+import numpy as np
+import pandas as pd
 
+import gpuanom
 from gpuanom.evaluation.timing import clustered_rows
 from gpuanom.model.catalog import detector_class
 
@@ -29,6 +33,20 @@ def launch_kernels(name: str) -> None:
         detector.explain(X[:45])
 
 
+def launch_table_kernels() -> None:
+    """The kernels of a table model's stages: groups, categories, missing values, fences and the sum of surprises."""
+    frame = pd.DataFrame(clustered_rows(1031, 3), columns=["a", "b", "c"])
+    frame = frame.assign(group=np.resize(["x", "y"], len(frame)), category=np.resize(["p", "q", "r"], len(frame)))
+    frame.loc[::7, "a"] = np.nan
+    with tempfile.NamedTemporaryFile(suffix=".parquet") as file:
+        frame.to_parquet(file.name)
+        model = gpuanom.fit(file.name, by="group", categorical="category", params={"n_estimators": 13}, device="cuda")
+    model.explain(frame[:45])
+    model.anomaly_score(frame)
+
+
 if __name__ == "__main__":
     cupy.cuda.set_allocator(None)  # inside the pool's large blocks, an access out of bounds would go unseen
     launch_kernels(sys.argv[1])
+    if sys.argv[1] == "iforest":
+        launch_table_kernels()
