@@ -8,7 +8,7 @@ import pytest
 
 
 def _write(name: str, outcome: str, text: str = "") -> None:
-    if "PYTEST_XDIST_WORKER" not in os.environ:  # workers send their reports to the main process
+    if not os.environ.get("PYTEST_XDIST_WORKER"):  # workers send their reports to the main process
         with open(os.environ["GPU_CHECK_OUTCOMES"], "a") as file:
             print(json.dumps([name, outcome, text]), file=file)
 

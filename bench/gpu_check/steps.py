@@ -25,7 +25,7 @@ JOB_SHAPES = {"iforest": (16_000_000, 16), "eif": (1_000_000, 16)} | dict.fromke
     ("knn", "lof", "kde", "glosh"), (100_000, 4)
 )
 _NEIGHBOR_TOLERANCE = 1e-4
-_MOST_TEST_PROCESSES = 8
+_MOST_TEST_PROCESSES, _PYTEST_COULD_NOT_START = 8, 4
 _SANITIZER_TOOLS = ("memcheck", "racecheck")
 
 
@@ -109,7 +109,9 @@ def gpu_tests(check: Check, path: str) -> None:
     flags = ["-q", "-m", "gpu", "--continue-on-collection-errors", "-p", "bench.gpu_check.outcomes"]
     if find_spec("xdist") and "::" not in path:
         flags += ["-n", str(min(core_count(), _MOST_TEST_PROCESSES)), "--dist", "loadgroup"]
-    finished = check.run(sys.executable, "-m", "pytest", path, *flags, GPU_CHECK_OUTCOMES=str(file))
+    finished = check.run(
+        sys.executable, "-m", "pytest", path, *flags, GPU_CHECK_OUTCOMES=str(file), PYTEST_XDIST_WORKER=""
+    )
     lines = file.read_text().splitlines() if file.exists() else []
     outcomes = {name: (outcome, text) for name, outcome, text in map(json.loads, lines)}
     grouped: Counter[tuple[str, str, str]] = Counter()
@@ -121,8 +123,10 @@ def gpu_tests(check: Check, path: str) -> None:
         check.record("tests", name + f", {count} tests" * (count > 1), status, note, count)
     if finished.status is None and not outcomes:
         check.record("tests", "all", NOT_RUN, OUT_OF_TIME)
+    elif finished.status == _PYTEST_COULD_NOT_START:
+        check.record("tests", "all", *verdict_on(finished.output))
     elif finished.status is not None and (finished.status not in (0, 1) or not outcomes):
-        check.record("tests", "pytest", *verdict_on(f"exit status {finished.status}\n{finished.output}"))
+        check.record("tests", "pytest", FAILED, f"exit status {finished.status}\n{finished.output[-3000:]}")
 
 
 def sanitizer(check: Check, detectors: list[str]) -> None:

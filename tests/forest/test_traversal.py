@@ -17,7 +17,7 @@ CASES = {
     "one column": (IF, {}, 1, "f8", "C", "complete"),
     "aligned rows": (IF, {"tail_guard": True}, 16, "f4", "C", "complete"),
     "odd rows": (IF, {"max_features": 0.5, "bootstrap": True}, 7, "f4", "C", "complete"),
-    "by column": (IF, {"tail_guard": True, "max_samples": 2}, 5, "f8", "F", "complete"),
+    "by column": (IF, {"tail_guard": True, "max_depth": 1}, 5, "f8", "F", "complete"),
     "too wide to tag": (IF, {"max_samples": 600}, 260, "f4", "C", "complete"),
     "deep": (IF, {"max_samples": 1.0, "max_depth": 40, "tail_guard": True}, 6, "f8", "C", "linked"),
     "wide": (IF, {}, 3001, "f4", "F", "linked"),
