@@ -1,6 +1,7 @@
-"""gpuanom demo."""
+"""The `gpuanom demo` command."""
 
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -12,10 +13,10 @@ from gpuanom.cli import options as o
 
 def demo(
     output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The folder to write.")] = "gpuanom-demo",
-    rows: Annotated[int, Option(min=10_000, max=10**9, help="Sensor readings to generate.")] = 2_000_000,
+    rows: Annotated[int, Option(min=10_000, max=10**9, help="Sensor readings to generate.")] = 1_000_000,
     device: o.Device = "auto",
 ) -> None:
-    """Score a generated dataset with planted anomalies, and count how many are found."""
+    """Score a generated fleet of pumps with planted faults, and count how many are found."""
     import pyarrow.dataset as ds
 
     from gpuanom.cli.demo_data import write_readings
@@ -25,11 +26,16 @@ def demo(
 
     earlier = read_manifest(Location.of(output))
     is_ours = earlier is None or "gpuanom-demo-" in earlier["sources"][0]  # never replace a real job
-    with tempfile.TemporaryDirectory(prefix="gpuanom-demo-") as folder:
-        say(f"Generating {rows:,} sensor readings with planted faults.")
-        write_readings(Path(folder), rows)
-        result = gpuanom.score(folder, output, keep="planted", device=device, overwrite=is_ours, progress=True)
+    with tempfile.TemporaryDirectory(prefix="gpuanom-demo-") as temporary:
+        say(f"Generating {rows:,} readings from a fleet of pumps, with planted faults.")
+        planted = write_readings(folder := Path(temporary, "pumps"), rows)
+        say("Scoring them as `gpuanom score pumps --by 'pump_id,hour(ts)'` would.")
+        result = gpuanom.score(
+            folder, output, by=["pump_id", "hour(ts)"], device=device, overwrite=is_ours, progress=True
+        )
     show_job(result)
-    planted = ds.dataset(result.scores).to_table(["planted", "is_anomaly"], filter=ds.field("planted").is_valid())
-    for line in planted.group_by("planted").aggregate([("is_anomaly", "sum"), ([], "count_all")]).to_pylist():
-        say(f"Found {line['is_anomaly_sum']} of {line['count_all']} planted rows: {line['planted']}")
+    keys = ["source_file", "source_row"]
+    flagged = ds.dataset(result.scores).to_table(keys, filter=ds.field("is_anomaly"))
+    found = planted.join(flagged, keys, join_type="left semi")["fault"].to_pylist()
+    for fault, count in Counter(planted["fault"].to_pylist()).items():
+        say(f"Found {found.count(fault)} of {count} planted rows: {fault}")

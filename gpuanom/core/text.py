@@ -4,7 +4,7 @@ import math
 import re
 
 VALUE_DIGITS = 6
-# Control characters, the marks that reorder text, and the halves that a file name which is not UTF-8 leaves.
+# Control characters, the marks that reorder text, and the surrogates in a file name that is not UTF-8.
 _UNSEEN = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -22,7 +22,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def number(value: float, digits: int = VALUE_DIGITS) -> str:
-    """To `digits` significant digits, but never rounding away those of a whole number."""
+    """Write `value` to `digits` significant digits, but keep every digit before the decimal point."""
     if math.isinf(value):
         return f"{value:+}"
     return f"{value:.0f}" if 10.0**digits - 1 <= abs(value) < 1e15 else f"{value + 0.0:.{digits}g}"
@@ -33,7 +33,7 @@ def percent(share: float) -> str:
 
 
 def digits_between(low: float, high: float) -> int:
-    """Enough to tell apart the values of a narrow range far from zero, such as a city's latitudes."""
+    """Enough digits to tell apart the values of a narrow range far from zero, such as a city's latitudes."""
     half_width = high / 2 - low / 2
     if not half_width:
         return VALUE_DIGITS

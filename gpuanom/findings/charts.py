@@ -1,6 +1,7 @@
 """The geometry of the page's charts, which its template draws as SVG. Places and heights run from 0 to 1."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from gpuanom.core.text import number, percent, plural, shortened
 from gpuanom.findings.places import Level, Measure, Places, Suspects, natural_order
 from gpuanom.model.profile import ABOVE, BELOW, BINS, MISSING
 from gpuanom.model.reasons import Feature
+from gpuanom.model.series import Series
 
 _MOST_PLACES, _MOST_LEVELS = 60, 4
 _AXIS_CHARACTERS = 56
@@ -27,6 +29,11 @@ class Tick(NamedTuple):
     text: str
 
 
+class Line(NamedTuple):
+    points: list[tuple[float, float]]  # each point's place and height
+    style: str
+
+
 class Chart(NamedTuple):
     title: str
     bars: list[Bar]
@@ -35,10 +42,12 @@ class Chart(NamedTuple):
     note: str = ""
     x_mark: Tick | None = None
     y_mark: Tick | None = None
+    lines: Sequence[Line] = ()
+    dot: tuple[float, float] | None = None
 
 
 def score_chart(counts: np.ndarray, low: float, high: float, threshold: float) -> Chart:
-    """`counts` are of equal bins from `low` to `high`, then of all above. Logarithmic, since anomalies are few."""
+    """`counts` are of equal bins from `low` to `high`, then of all above. The scale is logarithmic."""
     bins, span = len(counts) - 1, 0.95
     edges = np.linspace(low, high, bins + 1)
     decades = math.log10(max(counts.max(), 1)) + 0.5
@@ -99,14 +108,14 @@ def feature_chart(feature: Feature, normal: np.ndarray, flagged: np.ndarray) -> 
 
 
 def place_charts(places: Places) -> list[Chart]:
-    """By each partition key and by file, or by folder where folders hold several files; coarsest first."""
+    """One chart for each partition key, for folders that hold several files, and for files; coarsest first."""
     distinct = {level.of_file.tobytes(): level for level in places.levels}  # a coarser name for the same places wins
     levels = list(distinct.values())[::-1]
     levels = levels[: _MOST_LEVELS - 1] + levels[_MOST_LEVELS - 1 :][-1:]
     charts = [_place_chart(level, places.flagged, places.with_many_flagged, "Share flagged") for level in levels]
     if places.with_many_missing.places:
         telling = next((level for level in levels if places.missing.compare(level)[0].any()), levels[-1])
-        charts.append(_place_chart(telling, places.missing, places.with_many_missing, "Missing values a row"))
+        charts.append(_place_chart(telling, places.missing, places.with_many_missing, "Missing values per row"))
     return charts
 
 
@@ -140,6 +149,28 @@ def _place_chart(level: Level, measure: Measure, suspects: Suspects, what: str) 
     y_ticks = [Tick(rate / tallest, written(rate)) for rate in _round_numbers(0, tallest, 4)]
     mark = Tick(overall / tallest, f"whole table: {written(overall)}")
     return Chart(f"{what}, by {level.noun}", bars, x_ticks, y_ticks, note.strip(), y_mark=mark)
+
+
+def series_chart(series: Series, title: str, note: str) -> Chart:
+    """A column over time, on the band that is usual for each row's group, with a dot on the top row."""
+    low, high = np.quantile(series.values, [0.01, 0.99]).tolist()  # other wild values must not flatten the line
+    low, high = min(low, series.lows.min(), series.value), max(high, series.highs.max(), series.value)
+    margin = 0.05 * (high - low) or 1.0
+    low, high, first, last = low - margin, high + margin, series.times[0], series.times[-1]
+
+    def points(times: np.ndarray, values: np.ndarray) -> list[tuple[float, float]]:
+        places, heights = (times - first) / (last - first), np.clip((values - low) / (high - low), 0, 1)
+        return list(zip(places.tolist(), heights.tolist(), strict=True))
+
+    # The band is flat within a group, so it needs only the points on either side of a step.
+    steps = (np.diff(series.lows) != 0) | (np.diff(series.highs) != 0)
+    corners = np.append(True, steps) | np.append(steps, True)
+    upper, lower = (points(series.times[corners], edge[corners]) for edge in (series.highs, series.lows))
+    lines = [Line(upper + lower[::-1], "band"), Line(points(series.times, series.values), "series")]
+    x_ticks = [Tick(place, series.write_time(first + place * (last - first))) for place in (0.17, 0.5, 0.83)]
+    y_ticks = [Tick((value - low) / (high - low), number(value)) for value in _round_numbers(low, high, 4)]
+    (dot,) = points(np.array([series.time]), np.array([series.value]))
+    return Chart(title, [], x_ticks, y_ticks, note, lines=lines, dot=dot)
 
 
 def _round_numbers(low: float, high: float, most: int) -> list[float]:

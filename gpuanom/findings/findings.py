@@ -2,40 +2,87 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
+from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from gpuanom.findings.places import Places
 from gpuanom.findings.triage import Group, Kind, TopRow, group_rows, hint_of
-from gpuanom.model.reasons import Feature, Reason
+from gpuanom.model.fields import read_fields
+from gpuanom.model.keys import combine_keys, keys_of
+from gpuanom.model.reasons import Feature, Reason, number_features
+from gpuanom.model.series import Series
+from gpuanom.model.table_model import TableModel
+
+
+class RowSeries(NamedTuple):
+    row: int  # an index into the top rows
+    reason: Reason  # the one whose column is plotted
+    label: str  # such as "device = a7"
+    series: Series
 
 
 @dataclass(frozen=True)
 class Findings:
     top: pa.Table
-    features: Sequence[Feature]
+    inputs: pa.RecordBatch  # the top rows' input columns, under the scored table's names
+    file_indices: np.ndarray
+    model: TableModel
+    input_names: Sequence[str]  # the scored table's spellings of `model.inputs`
+    feature_names: Sequence[str]  # and of `model.features`
     places: Places
-    rows: list[TopRow]
-    groups: list[Group]
 
-    @classmethod
-    def of(
-        cls,
-        top: pa.Table,
-        reasons: list[list[Reason]],
-        file_indices: np.ndarray,
-        features: Sequence[Feature],
-        places: Places,
-    ) -> Self:
-        rows = list(map(TopRow, reasons, file_indices.tolist(), top["is_anomaly"].to_pylist()))
-        return cls(top, features, places, rows, group_rows(rows, places))
+    @cached_property
+    def features(self) -> list[Feature]:
+        return number_features(self.model.columns, self.model.profile, self._chunk.schema, self.feature_names)
+
+    @cached_property
+    def rows(self) -> list[TopRow]:
+        reasons = self.model.reasons(self._chunk, self.feature_names)
+        return list(map(TopRow, reasons, self.file_indices.tolist(), self.top["is_anomaly"].to_pylist()))
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return group_rows(self.rows, self.places)
 
     @cached_property
     def group_of_row(self) -> dict[int, Group]:
         return {index: group for group in self.groups for index in group.rows}
+
+    @cached_property
+    def originals(self) -> np.ndarray:
+        """For each row, the index of the first row that equals it in every scored column and is in the same group."""
+        originals, scores = np.arange(len(self.top)), self.top["anomaly_score"].to_numpy()
+        ties = scores[1:] == scores[:-1]  # only rows with equal scores can be identical, and those are adjacent
+        if ties.any():
+            tied = np.flatnonzero(np.append(ties, False) | np.append(False, ties))
+            chunk, columns, groups = self._chunk.take(tied), self.model.columns, self.model.groups
+            values = read_fields(chunk, [*columns.numbers, *columns.categories])
+            values += [key.values(chunk) for key in (groups.keys if groups else ())]
+            keys = reduce(combine_keys, map(keys_of, values))
+            _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+            originals[tied] = tied[firsts[inverse]]
+        return originals
+
+    def distinct(self, rows: Sequence[int]) -> dict[int, int]:
+        """The first of each set of identical rows among `rows`, in order, with the size of its set."""
+        _, firsts, counts = np.unique(self.originals[np.array(rows, int)], return_index=True, return_counts=True)
+        return {rows[first]: count for first, count in sorted(zip(firsts.tolist(), counts.tolist(), strict=True))}
+
+    def rows_to_plot(self, series_keys: np.ndarray, times: np.ndarray, most: int) -> dict[int, Reason]:
+        """Among the first rows, whose series and times are given, a few that a finite number stands out in.
+
+        The first row of each group is preferred, and a column of a series is plotted only once.
+        """
+        firsts = {group.rows[0] for group in self.groups}
+        chosen: dict[tuple[int, int], tuple[int, Reason]] = {}
+        for index in sorted(np.flatnonzero(np.isfinite(times)).tolist(), key=lambda index: index not in firsts):
+            reason = next(iter(self.rows[index].reasons), None)
+            if self.rows[index].is_flagged and reason and np.isfinite(reason.value):
+                chosen.setdefault((series_keys[index], reason.index), (index, reason))
+        return dict(sorted(list(chosen.values())[:most], key=lambda pair: pair[0]))
 
     def table(self) -> pa.Table:
         """The top rows with the columns `reasons`, `pattern` and `hint`."""
@@ -49,3 +96,7 @@ class Findings:
         for at, (name, texts) in enumerate(columns.items(), start):
             table = table.add_column(at, name, pa.array(texts, pa.string()))
         return table
+
+    @cached_property
+    def _chunk(self) -> pa.RecordBatch:
+        return self.inputs.select(self.input_names).rename_columns(self.model.inputs)

@@ -2,6 +2,8 @@
 
 import posixpath
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jinja2
@@ -10,63 +12,96 @@ import pyarrow as pa
 from markupsafe import Markup
 
 from gpuanom.core.text import number, percent, plural, shortened, visible
-from gpuanom.findings.charts import feature_chart, place_charts, score_chart
-from gpuanom.findings.findings import Findings
-from gpuanom.findings.triage import VARIANTS, Group, Kind
+from gpuanom.findings.charts import Chart, feature_chart, place_charts, score_chart, series_chart
+from gpuanom.findings.columns import column_lines, feature_owners
+from gpuanom.findings.findings import Findings, RowSeries
+from gpuanom.findings.group_shares import highest_shares
+from gpuanom.findings.labels import row_labels
+from gpuanom.findings.triage import Group, Kind
 from gpuanom.inputs.text import as_texts
+from gpuanom.model.fields import leaves, read_fields
 from gpuanom.model.profile import MISSING
+from gpuanom.model.reasons import Reason
+from gpuanom.model.stages.calibration import Calibration
 
 _MOST_GROUPS, _MOST_SUSPECTS, _MOST_CHARTS = 8, 10, 6
-_EXAMPLES, _ISOLATED_EXAMPLES = 3, 20
+_HEADLINES, _EXAMPLES, _ISOLATED_EXAMPLES = 5, 3, 20
 _LEADING_ROWS, _MOST_ROW_COLUMNS, _MOST_LISTED_COLUMNS = 100, 40, 2000
 _CROWDED_SHARE = 0.8
 
 
-class Histograms(NamedTuple):
-    """As the scoring pass gathers them."""
+class Counts(NamedTuple):
+    """What the scoring pass counted. See `Tally`."""
 
     scores: np.ndarray
-    score_range: np.ndarray
-    normal: np.ndarray  # over a subsample
+    normal: np.ndarray  # the number features' histograms, over a subsample of the rows that are not flagged
     flagged: np.ndarray
+    groups: np.ndarray
+
+
+class _Card(NamedTuple):
+    group: Group
+    examples: dict[int, int]  # the index of each row to show, and how many identical rows it stands for
 
 
 class _Section(NamedTuple):
     kind: Kind
     n_rows: int
-    groups: list[Group]
+    cards: list[_Card]
     unshown: list[Group]
 
 
-def render_page(findings: Findings, histograms: Histograms, manifest: dict[str, Any], names: dict[str, str]) -> str:
-    """`names` gives each input column's name among the top rows."""
+class _ShownRow(NamedTuple):
+    rank: int
+    anomaly_score: float
+    is_anomaly: bool
+    source_file: str
+    source_row: int
+    label: str
+    reasons: list[Reason]
+    group: Group | None
+    cells: list[tuple[str | None, bool]]  # each value, and whether it is one of the row's reasons
+
+
+def render_page(findings: Findings, counts: Counts, series: Sequence[RowSeries], manifest: Mapping[str, Any]) -> str:
+    model, places, totals = findings.model, findings.places, manifest["rows"]
     sections = [_section(kind, findings) for kind in Kind]
-    examples = {index for section in sections for group in section.groups for index in _examples(group)}
-    shown = sorted(examples.union(range(min(len(findings.rows), _LEADING_ROWS))))
-    cited = Counter(reason.name for row in findings.rows if row.is_flagged for reason in row.reasons)
-    columns = _row_columns(findings, shown, names)
-    low, high = histograms.score_range.tolist()
-    places, told = findings.places, {group.evidence for section in sections for group in section.groups}
+    cards = [card for section in sections for card in section.cards]
+    distinct = findings.distinct(range(len(findings.rows)))
+    headlines = {index: distinct.get(index, 1) for index in _headlines(findings, distinct)}
+    shown = {*islice(distinct, _LEADING_ROWS), *headlines, *(index for card in cards for index in card.examples)}
+    row_columns, rows = _shown_rows(findings, sorted(shown), manifest)
+    cited = Counter(reason.index for row in findings.rows if row.is_flagged for reason in row.reasons)
+    normal_weight = (totals["written"] - totals["flagged"]) / max(counts.normal[:1].sum(), 1)
+    missing_shares = (counts.flagged + counts.normal * normal_weight)[:, MISSING] / max(totals["written"], 1)
+    told = {card.group.evidence.rpartition("; ")[0] for card in cards}
     suspects = [*places.with_many_flagged.places, *places.with_many_missing.places]
+    low, high = model.score_range.tolist()
     return _template().render(
         job=manifest,
         subject=", ".join(posixpath.basename(source.rstrip("/")) or source for source in manifest["sources"][:3]),
-        findings=findings,
+        n_top=len(findings.rows),
+        is_calibrated=any(isinstance(stage, Calibration) for stage in model.stages),
+        headlines=headlines,
         sections=sections,
-        crowding=_crowding(findings, manifest["rows"]["flagged"]),
+        crowding=_crowding(findings, totals["flagged"]),
         suspects=[suspect for suspect in suspects if suspect.evidence not in told],
         seldom_negative=[own for own in findings.features if own.negative_share and own.is_rarely_negative],
         most_suspects=_MOST_SUSPECTS,
-        score_chart=score_chart(histograms.scores, low, high, manifest["model"]["threshold"]),
+        score_chart=score_chart(counts.scores, low, high, model.threshold),
+        n_groups=int((~model.groups.is_unseen(counts.groups[:, 0])).sum()) if model.groups else 0,
+        group_shares=highest_shares(model.groups, counts.groups) if model.groups else [],
+        series_charts=[_series_chart(own) for own in series],
         place_charts=place_charts(places),
         feature_charts=[
-            feature_chart(findings.features[at], histograms.normal[at], histograms.flagged[at])
-            for at in _leading_features(findings, histograms, cited)
+            feature_chart(findings.features[at], counts.normal[at], counts.flagged[at])
+            for at in _leading_features(counts, cited)
         ],
-        row_columns=columns,
-        rows=_rows(findings, shown, {name: names[name] for name in columns}),
-        columns=_columns(findings, histograms, manifest, names, cited),
-        examples=_examples,
+        row_columns=row_columns,
+        rows=rows,
+        copies=distinct,
+        columns=column_lines(findings, manifest["columns"], missing_shares, cited),
+        most_columns=_MOST_LISTED_COLUMNS,
         Kind=Kind,
     )
 
@@ -86,12 +121,20 @@ def _template() -> jinja2.Template:
 
 
 def _section(kind: Kind, findings: Findings) -> _Section:
-    groups = sorted((group for group in findings.groups if group.kind is kind), key=lambda own: own.title == VARIANTS)
-    return _Section(kind, sum(len(group.rows) for group in groups), groups[:_MOST_GROUPS], groups[_MOST_GROUPS:])
+    groups = [group for group in findings.groups if group.kind is kind]
+    most = _ISOLATED_EXAMPLES if kind is Kind.ISOLATED else _EXAMPLES
+    cards = [_Card(own, dict(islice(findings.distinct(own.rows).items(), most))) for own in groups[:_MOST_GROUPS]]
+    return _Section(kind, sum(len(group.rows) for group in groups), cards, groups[_MOST_GROUPS:])
 
 
-def _examples(group: Group) -> list[int]:
-    return group.rows[: _ISOLATED_EXAMPLES if group.kind is Kind.ISOLATED else _EXAMPLES]
+def _headlines(findings: Findings, distinct: Mapping[int, int]) -> list[int]:
+    """The strangest flagged rows, but only the first of each group, so that one kind does not hide the others."""
+
+    def is_headline(index: int) -> bool:
+        group = findings.group_of_row.get(index)
+        return findings.rows[index].is_flagged and (not group or group.kind is Kind.ISOLATED or group.rows[0] == index)
+
+    return list(islice(filter(is_headline, distinct), _HEADLINES))
 
 
 def _crowding(findings: Findings, n_flagged: int) -> Group | None:
@@ -102,53 +145,40 @@ def _crowding(findings: Findings, n_flagged: int) -> Group | None:
     return largest if len(largest.rows) >= _CROWDED_SHARE * len(findings.rows) else None
 
 
-def _leading_features(findings: Findings, histograms: Histograms, cited: Counter[str]) -> list[int]:
-    """Those that reasons name most, then those whose flagged and normal values differ most."""
-    normal, flagged = (counts / max(counts[:1].sum(), 1) for counts in (histograms.normal, histograms.flagged))
+def _series_chart(own: RowSeries) -> Chart:
+    title = f"#{own.row + 1}: {own.reason.name}" + f" for {own.label}" * bool(own.label)
+    return series_chart(own.series, title, f"At {own.series.write_time(own.series.time)}, {own.reason}.")
+
+
+def _leading_features(counts: Counts, cited: Counter[int]) -> list[int]:
+    """The numbers that reasons name most, then those whose flagged and normal values differ most."""
+    normal, flagged = (own / max(own[:1].sum(), 1) for own in (counts.normal, counts.flagged))
     differences = np.abs(normal - flagged).sum(axis=1)
-    order = np.lexsort((-differences, [-cited[feature.name] for feature in findings.features]))
+    order = np.lexsort((-differences, [-cited[at] for at in range(len(differences))]))
     return [at for at in order[:_MOST_CHARTS].tolist() if flagged.any() and differences[at]]
 
 
-def _row_columns(findings: Findings, shown: list[int], names: dict[str, str]) -> list[str]:
-    """Those that the shown rows' reasons name most come first, so that they show without scrolling."""
-    cited = Counter(reason.name for index in shown for reason in findings.rows[index].reasons)
-    return sorted(names, key=lambda name: -cited[name])[:_MOST_ROW_COLUMNS]
-
-
-def _rows(findings: Findings, shown: list[int], names: dict[str, str]) -> dict[int, dict[str, Any]]:
-    top = findings.top.take(pa.array(shown, pa.int64()))
-    texts = {name: _cells(top[column]) for name, column in names.items()}
-    rows = top.select(["rank", "anomaly_score", "is_anomaly", "source_file", "source_row"]).to_pylist()
-    for at, (index, row) in enumerate(zip(shown, rows, strict=True)):
-        reasons = findings.rows[index].reasons
-        cited = {reason.name for reason in reasons}
-        row["cells"] = [(own[at], name in cited) for name, own in texts.items()]
-        row |= {"reasons": reasons, "group": findings.group_of_row.get(index)}
-    return dict(zip(shown, rows, strict=True))
+def _shown_rows(
+    findings: Findings, shown: list[int], manifest: Mapping[str, Any]
+) -> tuple[list[str], dict[int, _ShownRow]]:
+    """The names of the columns to show, and the rows. Columns that reasons name most come first, to be in view."""
+    owners, indices = [name.casefold() for name in feature_owners(findings)], pa.array(shown, pa.int64())
+    cited = [{owners[reason.index] for reason in findings.rows[index].reasons} for index in shown]
+    counts = Counter(name for names in cited for name in names)
+    fields = [field for field, _ in leaves(findings.inputs.schema)]
+    fields = sorted(fields, key=lambda field: -counts[field.name.casefold()])[:_MOST_ROW_COLUMNS]
+    columns = [_cells(pa.chunked_array([own])) for own in read_fields(findings.inputs.take(indices), fields)]
+    top = findings.top.take(indices)
+    facts, labels = top.select(_ShownRow._fields[:5]).to_pylist(), row_labels(top, manifest)
+    rows = {}
+    for at, index in enumerate(shown):
+        cells = [(texts[at], field.name.casefold() in cited[at]) for field, texts in zip(fields, columns, strict=True)]
+        reasons, group = findings.rows[index].reasons, findings.group_of_row.get(index)
+        rows[index] = _ShownRow(**facts[at], label=labels[at], reasons=reasons, group=group, cells=cells)
+    return [field.name for field in fields], rows
 
 
 def _cells(column: pa.ChunkedArray) -> list[str | None]:
     if pa.types.is_float64(column.type):  # without the noise of their last digits
         return [None if value is None else number(value, 10) for value in column.to_pylist()]
     return [text and shortened(text, 80) for text in as_texts(column)]
-
-
-def _columns(
-    findings: Findings, histograms: Histograms, manifest: dict[str, Any], names: dict[str, str], cited: Counter[str]
-) -> list[dict[str, Any]]:
-    """Scored columns first, those that reasons name most at their head."""
-    features, rows = {feature.name: feature for feature in findings.features}, manifest["rows"]
-    normal_weight = (rows["written"] - rows["flagged"]) / max(histograms.normal[:1].sum(), 1)
-    shares = (histograms.flagged + histograms.normal * normal_weight) / max(rows["written"], 1)
-    columns = []
-    for name in sorted(names, key=lambda name: (name not in features, -cited[name]))[:_MOST_LISTED_COLUMNS]:
-        column = {
-            "name": name,
-            "role": manifest["columns"].get(name, "a struct"),
-            "type": findings.top.field(names[name]).type,
-        }
-        if feature := features.get(name):
-            column |= {"missing": shares[feature.index, MISSING], "cited": cited[name]}
-        columns.append(column | {"feature": feature})
-    return columns

@@ -14,19 +14,20 @@ from gpuanom.sources.listing import partition_of
 
 FAR_ABOVE = 5
 _FEWEST_EVENTS = 5
-_FALSE_ALARMS = 1e-3  # the chance that any place of a level stands out by luck
-# Missing values a row: the least excess worth a word, and one that is most of a column whatever the others' rate.
+_FALSE_ALARMS = 1e-3  # the accepted chance that any place of a level stands out by luck
+# Excesses of missing values per row: the smallest that is worth reporting, and one that is reported whatever the
+# other places' rate, because it amounts to most of a column.
 _SOME_OF_A_COLUMN, _MOST_OF_A_COLUMN = 0.05, 0.75
 _MOST_OF_A_PLACE = 0.75
 
 
 class FileCounts(NamedTuple):
-    """One entry a file."""
+    """Each field has one entry per file."""
 
     names: Sequence[str]
     rows: np.ndarray
     flagged: np.ndarray
-    missing: np.ndarray  # values, over the scored columns
+    missing: np.ndarray  # the number of missing values in the scored columns
 
 
 class Level(NamedTuple):
@@ -62,30 +63,32 @@ class Measure:
 
     events: np.ndarray
     rows: np.ndarray
-    together: int = 1  # the most events that one row can hold, which widens what luck can do
+    together: int = 1  # the most events that one row can hold; the more, the further luck can move a rate
     least_excess: float = 0.0
     ample_excess: float = np.inf
 
     def compare(self, level: Level, counted: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
         """Which places are far above the rest over the `counted` files, and for each place the rate of the rest."""
         events, rows = level.sums(self.events * counted), level.sums(self.rows * counted)
-        # Places well above the mean are no yardstick, or several bad ones would hide each other.
-        is_calm = ~(self._is_beyond_luck(events, rows, events.sum() / max(rows.sum(), 1) * 2))
+        # Places well above the mean are left out of the rest, or several bad ones would hide each other.
+        is_calm = ~is_beyond_luck(events, rows, events.sum() / max(rows.sum(), 1) * 2, self.together)
         rest_events, rest_rows = ((counts * is_calm).sum() - counts * is_calm for counts in (events, rows))
         rest = rest_events / np.maximum(rest_rows, 1)
         excess = events / np.maximum(rows, 1) - rest
         is_far = ((excess >= (FAR_ABOVE - 1) * rest) & (excess >= self.least_excess)) | (excess >= self.ample_excess)
-        # A rest with few events may have been lucky itself.
+        # If the rest has few events, its own rate may be low by luck.
         highest_rest = (rest_events + 2 * np.sqrt(rest_events * self.together) + 3) / np.maximum(rest_rows, 1)
-        return is_far & (rest_rows > 0) & self._is_beyond_luck(events, rows, highest_rest), rest
+        return is_far & (rest_rows > 0) & is_beyond_luck(events, rows, highest_rest, self.together), rest
 
-    def _is_beyond_luck(self, events: np.ndarray, rows: np.ndarray, rate: np.ndarray | float) -> np.ndarray:
-        chance = gammainc(np.maximum(events / self.together, 1), rows * rate / self.together)  # Poisson's upper tail
-        return (events >= _FEWEST_EVENTS) & (chance < _FALSE_ALARMS / len(events))
+
+def is_beyond_luck(events: np.ndarray, rows: np.ndarray, rate: np.ndarray | float, together: int = 1) -> np.ndarray:
+    """Which counts are too high to have come from `rate`, even among this many counts."""
+    chance = gammainc(np.maximum(events / together, 1), rows * rate / together)  # Poisson's upper tail
+    return (events >= _FEWEST_EVENTS) & (chance * len(events) < _FALSE_ALARMS)
 
 
 class Places:
-    """`gappy_columns` is how many of the scored columns have missing values."""
+    """A table's places, and those that stand out. `gappy_columns` counts the scored columns with missing values."""
 
     def __init__(self, files: FileCounts, gappy_columns: int) -> None:
         self.files, self.levels = files, _levels(files.names)
@@ -94,7 +97,7 @@ class Places:
         self.with_many_flagged, self.with_many_missing = self._suspects(self.flagged), self._suspects(self.missing)
 
     def _suspects(self, measure: Measure) -> Suspects:
-        """Names a bad day rather than its hundred files, and a bad file rather than its day."""
+        """Name a bad day rather than its hundred files, and a bad file rather than its day."""
         owners = np.full(len(measure.rows), -1)
         found: list[Suspect] = []
         for level in self.levels:
@@ -117,11 +120,11 @@ class Places:
         if measure is self.flagged:
             share = percent(events / rows)
             return f"{share} of the {plural(rows, 'row')} of {name} are flagged, against {percent(rest)} elsewhere"
-        return f"missing values a row in {name}: {number(events / rows, 3)}, against {number(rest, 3)} elsewhere"
+        return f"missing values per row in {name}: {number(events / rows, 3)}, against {number(rest, 3)} elsewhere"
 
 
 def _levels(names: Sequence[str]) -> list[Level]:
-    """Those with several places, finest first."""
+    """The levels that have several places, finest first."""
     folders = _level(None, "folder", [posixpath.dirname(name) or "." for name in names])
     partitions = [partition_of(folder) for folder in folders.labels]
     levels = [Level(None, "file", list(names), np.arange(len(names))), folders]

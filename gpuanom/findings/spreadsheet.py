@@ -1,7 +1,7 @@
 """CSV that is safe to open in a spreadsheet."""
 
 import re
-from typing import Any
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.csv
@@ -14,21 +14,20 @@ _FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _AS_THEY_ARE = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
 
 
-def write_csv(table: pa.Table, target: Any) -> None:
+def write_csv(table: pa.Table, target: IO[bytes] | pa.NativeFile) -> None:
     columns = [_cells(column) for column in table.columns]
-    pyarrow.csv.write_csv(pa.table(columns, names=[_inert(name) for name in table.column_names]), target)
+    pyarrow.csv.write_csv(pa.table(columns, names=[_safe_text(name) for name in table.column_names]), target)
 
 
-def _cells(column: pa.ChunkedArray) -> Any:
+def _cells(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     if any(test(column.type) for test in _AS_THEY_ARE):
         return column
     texts = as_texts(column)
     if pa.types.is_duration(column.type):
         return pa.array(texts, pa.string()).cast(pa.float64())
-    safe = {text: _inert(text) for text in set(texts) if text is not None}
-    return pa.array([None if text is None else safe[text] for text in texts], pa.large_string())
+    return pa.array([text and _safe_text(text) for text in texts], pa.large_string())
 
 
-def _inert(text: str) -> str:
-    text = visible(text, but="\t\r\n")
+def _safe_text(text: str) -> str:
+    text = text if text.isprintable() else visible(text, but="\t\r\n")
     return f"'{text}" if _FORMULA.match(text) else text

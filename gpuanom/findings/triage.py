@@ -1,4 +1,4 @@
-"""Sorting the top rows into groups, each with the evidence for it. The evidence is a hint, never a verdict."""
+"""Sorts the top rows into groups, each with its evidence. A hint says what was seen, and never dismisses a row."""
 
 import heapq
 import math
@@ -13,18 +13,19 @@ from gpuanom.core.text import number, percent
 from gpuanom.findings.places import Places, Suspect
 from gpuanom.model.reasons import Feature, Reason
 
-FEWEST_REPEATS, FAR_FENCES = 3, 2
-VARIANTS = "variants of other patterns"
-_DOMINATED = 0.5  # a second reason below this weight leaves the first to describe the row
+FEWEST_REPEATS = 3
+_DOMINATED = 0.5  # if the second reason weighs less than this, the first describes the row alone
+_FEWEST_ROWS_TO_NAME = 10  # a category's values that fewer top rows hold are described together, as rare
 _NINES = re.compile(r"-?9{3,}(\.(9+|25))?")
 _INTEGER_LIMITS = {sign * 2.0**bits - less for bits in (15, 16, 31, 32, 63, 64) for sign, less in ((1, 1), (-1, 0))}
 
 
 class Kind(StrEnum):
-    MEASUREMENT = "possible measurement error"
-    ARTEFACT = "possible processing artefact"
+    EXTREME = "extreme value"
     PATTERN = "recurring pattern"
     ISOLATED = "isolated"
+    MEASUREMENT = "possible measurement error"
+    ARTEFACT = "possible processing artefact"
 
 
 class TopRow(NamedTuple):
@@ -41,20 +42,38 @@ class Group:
     rows: list[int]  # indices into the top rows, ascending
 
 
-# A feature's index, and the side of its median that a value is on.
+class _Rows(NamedTuple):
+    """What a rule looks at."""
+
+    left: dict[int, TopRow]  # the rows that no earlier rule took
+    doubtful: list[tuple[int, Reason, Feature]]  # the reasons that a rule about values could take, and their rows
+    n_top: int
+    places: Places
+
+
+# A feature's index, and words such as "high fare".
 _Trait = tuple[int, str]
 
 
 def group_rows(rows: Sequence[TopRow], places: Places) -> list[Group]:
-    """No row is in two groups. One that is not flagged is only grouped for a doubtful value."""
+    """No row is in two groups. A row that is not flagged is grouped only by a rule about its values."""
     groups: list[Group] = []
-    left = dict(enumerate(rows))
-    # A bad batch explains its own wild values, but not a sentinel, so the order matters.
-    for rule in (_infinities, _sentinels, _artefacts, _far_values, _negatives, _patterns, _isolated):
-        for group in list(rule(_Rows(left, len(rows), places))):
+    doubtful = [
+        (index, reason, feature)
+        for index, row in enumerate(rows)
+        for reason in row.reasons
+        if (feature := reason.feature)
+        and (
+            reason.fences_out > 1 or not feature.low < reason.value < feature.high or reason.value < 0 <= feature.median
+        )
+    ]
+    state = _Rows(dict(enumerate(rows)), doubtful, len(rows), places)
+    # A bad batch explains its own wild values, but not a placeholder, so the order matters.
+    for rule in (_infinities, _placeholders, _artefacts, _negatives, _extremes, _patterns, _isolated):
+        for group in list(rule(state)):
             groups.append(group)
             for index in group.rows:
-                del left[index]
+                del state.left[index]
     return sorted(groups, key=lambda group: group.rows[0])
 
 
@@ -65,59 +84,57 @@ def hint_of(row: TopRow, group: Group | None, places: Places) -> str | None:
     return f"{group.kind}: {group.evidence}" + (f"; also, {place.evidence}" if place else "")
 
 
-class _Rows(NamedTuple):
-    """What a rule looks at."""
-
-    left: dict[int, TopRow]  # those that no earlier rule took
-    n_top: int
-    places: Places
-
-
-def _first_reasons(rows: _Rows, test: Callable[[Reason], bool]) -> dict[Feature, dict[int, Reason]]:
-    """By feature, the rows whose first reason to pass `test` is in it, and their values."""
+def _first_reasons(rows: _Rows, test: Callable[[Reason, Feature], bool]) -> dict[Feature, dict[int, Reason]]:
+    """Each remaining row's first reason that passes `test`, by feature and then by row."""
     found: dict[Feature, dict[int, Reason]] = defaultdict(dict)
-    for index, row in rows.left.items():
-        reason = next((own for own in row.reasons if own.feature and test(own)), None)
-        if reason and reason.feature:
-            found[reason.feature][index] = reason
+    last = -1
+    for index, reason, feature in rows.doubtful:
+        if index != last and index in rows.left and test(reason, feature):
+            found[feature][index], last = reason, index
     return found
 
 
 def _infinities(rows: _Rows) -> Iterator[Group]:
-    for feature, values in _first_reasons(rows, lambda reason: math.isinf(reason.value)).items():
+    for feature, reasons in _first_reasons(rows, lambda reason, _: math.isinf(reason.value)).items():
         evidence = f"{feature.name} is infinite, as after an overflow or a division by zero"
-        yield Group(Kind.MEASUREMENT, f"infinite {feature.name}", evidence, list(values))
+        yield Group(Kind.MEASUREMENT, f"infinite {feature.name}", evidence, list(reasons))
 
 
-def _could_be_a_sentinel(reason: Reason) -> bool:
-    feature, value = reason.feature, reason.value
-    if feature is None or reason.fences_out >= FAR_FENCES:
-        return feature is not None
-    # A sentinel in more than 5% of rows moves the fence and the usual range out to itself.
-    is_outermost = value <= feature.low or value >= feature.high
+def _looks_like_a_placeholder(reason: Reason, feature: Feature) -> bool:
+    """Repeating is not enough: a file that is sent many times has the same size each time."""
+    value, is_past_fence = reason.value, reason.fences_out > 1
+    if value in (0, -1):
+        return is_past_fence
+    # A placeholder in more than 5% of rows moves the fence and the usual range out to itself.
+    is_outermost = is_past_fence or not feature.low < value < feature.high
     return is_outermost and (value in _INTEGER_LIMITS or bool(_NINES.fullmatch(f"{value:.7g}")))
 
 
-def _sentinels(rows: _Rows) -> Iterator[Group]:
-    counts = Counter((own.feature, own.value) for row in rows.left.values() for own in row.reasons)
-    repeated = _first_reasons(
-        rows, lambda own: counts[own.feature, own.value] >= FEWEST_REPEATS and _could_be_a_sentinel(own)
-    )
-    for feature, values in repeated.items():
+def _placeholders(rows: _Rows) -> Iterator[Group]:
+    counts = Counter((feature, reason.value) for _, reason, feature in rows.doubtful)
+
+    def is_placeholder(reason: Reason, feature: Feature) -> bool:
+        return counts[feature, reason.value] >= FEWEST_REPEATS and _looks_like_a_placeholder(reason, feature)
+
+    for feature, reasons in _first_reasons(rows, is_placeholder).items():
         holders = defaultdict(list)
-        for index, reason in values.items():
+        for index, reason in reasons.items():
             holders[reason.value].append(index)
         for value, own in holders.items():
             name, text = feature.name, feature.exactly(value)
-            evidence = f"{name} is exactly {text} in {counts[feature, value]:,} top rows, like a code for no reading"
+            evidence = f"{name} is exactly {text} in {counts[feature, value]:,} top rows"
+            evidence += ", and that value often stands in for a missing one"
             yield Group(Kind.MEASUREMENT, f"repeated {name} = {text}", evidence, own)
 
 
 def _suspect_place(row: TopRow, places: Places) -> Suspect | None:
-    blames_a_gap = any(reason.is_missing for reason in row.reasons)
-    for suspects, applies in ((places.with_many_flagged, True), (places.with_many_missing, blames_a_gap)):
-        if row.is_flagged and applies and suspects.of_file[row.file_index] >= 0:
-            return suspects.places[suspects.of_file[row.file_index]]
+    flagged, missing = places.with_many_flagged, places.with_many_missing
+    if not row.is_flagged:
+        return None
+    if flagged.places and (place := flagged.of_file[row.file_index]) >= 0:
+        return flagged.places[place]
+    if missing.places and (place := missing.of_file[row.file_index]) >= 0:
+        return missing.places[place] if any(reason.is_missing for reason in row.reasons) else None
     return None
 
 
@@ -127,43 +144,58 @@ def _artefacts(rows: _Rows) -> Iterator[Group]:
         if place := _suspect_place(row, rows.places):
             found[place].append(index)
     for place, own in found.items():
-        yield Group(Kind.ARTEFACT, f"from {place.name}", place.evidence, own)
-
-
-def _far_values(rows: _Rows) -> Iterator[Group]:
-    for feature, values in _first_reasons(rows, lambda own: own.fences_out >= FAR_FENCES).items():
-        multiples = [reason.fences_out for reason in values.values()]
-        times = " to ".join(dict.fromkeys(number(pick(multiples), 2) for pick in (min, max)))
-        evidence = f"{feature.name} is {times} times as far from its median as any ordinary value"
-        yield Group(Kind.MEASUREMENT, f"extreme {feature.name}", evidence, list(values))
+        evidence = f"{place.evidence}; a bad batch can do that, and so can a real event"
+        yield Group(Kind.ARTEFACT, f"from {place.name}", evidence, own)
 
 
 def _negatives(rows: _Rows) -> Iterator[Group]:
-    for feature, values in _first_reasons(
-        rows, lambda own: own.value < 0 and bool(own.feature and own.feature.is_rarely_negative)
+    for feature, reasons in _first_reasons(
+        rows, lambda own, feature: own.value < 0 and feature.is_rarely_negative
     ).items():
-        others = f"only {percent(feature.negative_share)}" if feature.negative_share else "none"
-        evidence = f"{feature.name} is negative, as {others} of its sampled values are"
-        yield Group(Kind.MEASUREMENT, f"negative {feature.name}", evidence, list(values))
+        others = (
+            f"only {percent(feature.negative_share)} of its values were" if feature.negative_share else "it never was"
+        )
+        evidence = f"{feature.name} is negative, which {others} when the model was fitted"
+        yield Group(Kind.MEASUREMENT, f"negative {feature.name}", evidence, list(reasons))
 
 
-def _descriptions(reasons: list[Reason]) -> Iterator[tuple[_Trait, ...]]:
-    """The leading reason with each other one, and alone if it dominates."""
-    leading, *others = ((reason.index, reason.trait) for reason in reasons)
-    if not others or reasons[1].weight < _DOMINATED:
-        yield (leading,)
-    for other in others:
-        yield tuple(sorted((leading, other)))
+def _extremes(rows: _Rows) -> Iterator[Group]:
+    """Distance alone cannot tell a wrong value from a real one, so this rule does not try."""
+    for feature, reasons in _first_reasons(rows, lambda reason, _: reason.fences_out > 1).items():
+        multiples = [reason.fences_out for reason in reasons.values()]
+        times = " to ".join(dict.fromkeys(number(pick(multiples), 3) for pick in (min, max)))
+        evidence = f"{feature.name} is {times} times as far from its median as the limit for ordinary values"
+        evidence += "; either it is wrong, or something exceptional happened"
+        yield Group(Kind.EXTREME, f"extreme {feature.name}", evidence, list(reasons))
+
+
+def _shared_traits(rows: list[list[Reason]]) -> dict[_Trait, _Trait]:
+    """A category's many scattered values become one trait, so that a scan of forty services is one pattern."""
+    counts = Counter(
+        (own.index, own.trait, own.name) for row in rows for own in row if not (own.feature or own.is_missing)
+    )
+    scattered = [key for key, count in counts.items() if count < _FEWEST_ROWS_TO_NAME]
+    n_values = Counter(index for index, _, _ in scattered)
+    return {
+        (index, trait): (index, f"rare {name}") for index, trait, name in scattered if n_values[index] >= FEWEST_REPEATS
+    }
 
 
 def _patterns(rows: _Rows) -> Iterator[Group]:
-    """The description that fits the most rows takes them, then the one that fits the most of the rest, and so on."""
+    """The description that fits the most rows takes them, then the one that fits the most of the rest, and so on.
+
+    A row's descriptions are its leading reason with each of its others, and that reason alone if it dominates.
+    """
+    flagged = {index: row.reasons for index, row in rows.left.items() if row.is_flagged and row.reasons}
+    shared = _shared_traits(list(flagged.values()))
     fitting: dict[tuple[_Trait, ...], list[int]] = defaultdict(list)
-    for index, row in rows.left.items():
-        for traits in _descriptions(row.reasons) if row.is_flagged and row.reasons else ():
-            fitting[traits].append(index)
+    for index, reasons in flagged.items():
+        leading, *others = [shared.get(trait := (reason.index, reason.trait), trait) for reason in reasons]
+        if not others or reasons[1].weight < _DOMINATED:
+            fitting[leading,].append(index)
+        for other in others:
+            fitting[(leading, other) if leading < other else (other, leading)].append(index)
     queue, taken = sorted((-len(own), traits) for traits, own in fitting.items()), set[int]()
-    alike = {index for own in fitting.values() if len(own) >= FEWEST_REPEATS for index in own}
     while queue and -queue[0][0] >= FEWEST_REPEATS:
         count, traits = heapq.heappop(queue)
         own = fitting[traits] = [index for index in fitting[traits] if index not in taken]
@@ -173,12 +205,8 @@ def _patterns(rows: _Rows) -> Iterator[Group]:
         taken.update(own)
         title = " and ".join(trait for _, trait in traits)
         yield Group(Kind.PATTERN, title, f"{len(own):,} of the top {rows.n_top:,} rows have {title}", own)
-    # These lost their fellows to larger patterns, which does not make them isolated.
-    if variants := sorted(alike - taken):
-        yield Group(Kind.PATTERN, VARIANTS, "shares reasons with rows of the other patterns", variants)
 
 
 def _isolated(rows: _Rows) -> Iterator[Group]:
     if own := [index for index, row in rows.left.items() if row.is_flagged and row.reasons]:
-        evidence = "no sign of a bad value or a bad batch, and hardly any other top row has these reasons"
-        yield Group(Kind.ISOLATED, "isolated", evidence, own)
+        yield Group(Kind.ISOLATED, "isolated", "it is in none of the patterns that the top rows form", own)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from gpuanom.core.text import VALUE_DIGITS, digits_between, percent, shortened
 from gpuanom.inputs.arrow import stored_type
 from gpuanom.inputs.text import as_texts, writer_for
-from gpuanom.model.batch import MISSING_CODE, EncodedRows
+from gpuanom.model.batch import MISSING_CODE, UNSEEN_CODE, EncodedRows
 from gpuanom.model.columns import Columns
 from gpuanom.model.fields import leaves, read_fields
 from gpuanom.model.profile import ABOVE, BELOW, BINS, Profile
@@ -32,18 +32,27 @@ class Feature:
         self.fence, self.negative_share = float(profile.fence[index]), float(profile.negative_share[index])
         self._shares, self._write = profile.shares[index], writer_for(kind)
         self._digits = digits_between(self.low, self.high)
+        # Whole numbers are often stored as floats. A narrow range with whole ends, such as 0 to 1, is no sign of that.
+        has_whole_range = self.high - self.low >= 10 and self.low % 1 == self.high % 1 == self.median % 0.5 == 0
+        self._is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind) or has_whole_range
+        self._exact_digits = max(VALUE_DIGITS, self._digits)
         # For a column of a few whole numbers, the share of the rows that hold each.
         self.codes = {
             code: share for code, share in zip(*profile.codes[index].tolist(), strict=True) if not math.isnan(code)
         }
 
     def exactly(self, value: float) -> str:
-        return self._write(value, max(VALUE_DIGITS, self._digits))
+        return self._write(value, self._exact_digits)
 
     def roughly(self, value: float) -> str:
         return self._write(value, self._digits)
 
     def span(self, low: float, high: float) -> str:
+        """Write a range. A group's range is an estimate, so it is narrowed to values that the column can hold."""
+        if not self.negative_share:
+            low, high = max(low, 0.0), max(high, 0.0)
+        if self._is_whole:
+            low, high = round(low, 0), round(high, 0)
         digits = digits_between(low, high)
         return " to ".join(dict.fromkeys((self._write(low, digits), self._write(high, digits))))
 
@@ -56,7 +65,7 @@ class Feature:
         return self.negative_share <= _RARELY_NEGATIVE
 
     def rarity(self, value: float) -> str:
-        """Such as "top 2%, ". Inside the usual range, the range alone would not say what is odd about a value."""
+        """Words such as "top 2%, " for a value inside the usual range, where the range does not say what is odd."""
         half_width = self.high / 2 - self.low / 2  # the whole width may overflow
         if not (half_width and self.low <= value <= self.high):
             return ""
@@ -88,7 +97,7 @@ class Reason:
     value: float = math.nan  # of a number
     context: str = ""
     side: str | None = None  # "high", "low" or "median"; None for a category, a code or a missing value
-    is_outside: bool = False  # of the usual range
+    is_outside: bool = False  # outside the usual range, or a category's value that was never seen
     fences_out: float = 0.0  # the distance from the median, in fences; above 1, the value is a gross error
 
     @classmethod
@@ -98,16 +107,18 @@ class Reason:
             return cls(feature.name, feature.index, weight, None, feature, context=context)
         reason = cls(feature.name, feature.index, weight, feature.exactly(value), feature, value)
         reason.compare(feature.low, feature.median, feature.high, feature.fence, feature.usual)
-        reason.context = feature.rarity(value) + reason.context
-        if value in feature.codes:  # such as a type or a status, which is neither high nor low
-            reason.context, reason.side = f"{percent(feature.codes[value])} of rows", None
+        if value in feature.codes:
+            reason.context = f"{percent(feature.codes[value])} of rows"
+        elif not reason.is_outside:
+            reason.context = feature.rarity(value) + reason.context
         return reason
 
     def compare(self, low: float, median: float, high: float, fence: float, usual: str) -> None:
         """Describe a number by the range that is usual for it."""
         value = self.value
-        self.context = f"{'infinite, ' * math.isinf(value)}usually {usual}"
-        self.side = "high" if value > median else "low" if value < median else "median"
+        self.context = f"infinite, usually {usual}" if math.isinf(value) else f"usually {usual}"
+        if not (self.feature and value in self.feature.codes):  # a code, such as a status, is neither high nor low
+            self.side = "high" if value > median else "low" if value < median else "median"
         self.is_outside = not low <= value <= high
         # A constant column has no fence, since any change at all would be infinitely far past it.
         self.fences_out = abs(value / 2 - median / 2) / fence * 2 if fence else 0.0
@@ -132,7 +143,7 @@ class Reason:
 
 
 def number_features(columns: Columns, profile: Profile, schema: pa.Schema, names: Sequence[str]) -> list[Feature]:
-    """Values are written in the units of the fitted table's types, or else of `schema`."""
+    """A model's number features. Their values are written in the fitted table's types, or else in those of `schema`."""
     kinds = {field.name: kind for own in (schema, columns.schema) for field, kind in leaves(own)}
     return [
         Feature(name, kinds.get(field.name, pa.float64()), profile, index)
@@ -158,15 +169,19 @@ def leading_reasons(
     categories = read_fields(chunk, columns.categories)
     texts = [as_texts(pa.chunked_array([own.cast(stored_type(own.type))])) for own in categories]
 
-    def reason(row: int, index: int, weight: float) -> Reason:
+    weights = np.take_along_axis(weights, leading, axis=1)
+    row_indices, places = np.nonzero(weights >= _LEAST_WEIGHT)
+    indices = leading[row_indices, places]
+    values = np.column_stack([rows.numbers.astype(np.float64), rows.codes.T])[row_indices, indices]
+    found: list[list[Reason]] = [[] for _ in range(len(rows))]
+    for row, index, value, weight in zip(
+        row_indices.tolist(), indices.tolist(), values.tolist(), weights[row_indices, places].tolist(), strict=True
+    ):
         if index < len(features):
-            return Reason.of_number(features[index], float(rows.numbers[row, index]), weight)
-        category = index - len(features)
-        text = None if rows.codes[category, row] == MISSING_CODE else texts[category][row] or '""'
-        return Reason(names[index], index, weight, text and shortened(text, _LONGEST_VALUE))
-
-    picked = zip(leading.tolist(), np.take_along_axis(weights, leading, axis=1).tolist(), strict=True)
-    return [
-        [reason(row, index, weight) for index, weight in zip(*own, strict=True) if weight >= _LEAST_WEIGHT]
-        for row, own in enumerate(picked)
-    ]
+            found[row].append(Reason.of_number(features[index], value, weight))
+        else:
+            text = (
+                None if value == MISSING_CODE else shortened(texts[index - len(features)][row] or '""', _LONGEST_VALUE)
+            )
+            found[row].append(Reason(names[index], index, weight, text, is_outside=value == UNSEEN_CODE))
+    return found

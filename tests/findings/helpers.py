@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import gpuanom
 
 OUR_TAGS = """html head meta title style body main h1 h2 h3 p a b br nav div span small section header footer code
-table tr th td figure figcaption svg line rect text"""
+table tr th td figure figcaption svg line rect text polyline circle colgroup col"""
 
 
 def readings(rng, count=4000):
@@ -65,5 +65,8 @@ class Page(HTMLParser):
         assert "url(" not in self.source.partition("</style>")[0]
         assert set(self.values("href")) <= {f"#{name}" for name in self.values("id")}
         places = np.array(self.values("x", "y", "x1", "x2", "y1", "y2", "width", "height"), float)
+        places = np.append(
+            places, np.array(" ".join(self.values("points", "cx", "cy")).replace(",", " ").split(), float)
+        )
         assert ((places >= 0) & (places <= 1040)).all()
         return self

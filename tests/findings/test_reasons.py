@@ -117,6 +117,12 @@ def test_a_code_is_neither_high_nor_low():
     assert (str(unknown), unknown.trait) == ("x = 50 (usually 1 to 2)", "high x")
 
 
+def test_a_group_s_range_holds_only_values_that_the_column_can(rng):
+    assert feature(rng.integers(0, 5000, 1000)).span(1725.99995, 1726.00002) == "1726"
+    assert feature(rng.lognormal(size=1000)).span(-0.5, 2.25) == "0 to 2.25"
+    assert feature(rng.integers(0, 11, 1000) / 10).span(0.2, 0.4) == "0.2 to 0.4"
+
+
 @given(st.lists(st.floats(), min_size=1, max_size=30), st.floats())
 def test_any_column_can_describe_any_value(values, value):
     reason = Reason.of_number(feature(values), value, 1)
@@ -150,4 +156,4 @@ def test_numbers_keep_whole_digits():
 def test_the_taxi_table_s_longest_trip(tmp_path):
     first = gpuanom.score(TAXI, tmp_path / "out").top.to_pylist()[0]
     assert first["reasons"].startswith("trip_distance = 120099 (usually 0 to 2")
-    assert first["hint"].startswith("possible measurement error")
+    assert first["hint"].startswith("extreme value: trip_distance")

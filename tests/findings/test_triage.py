@@ -1,14 +1,11 @@
-from collections import Counter
-
 import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import gpuanom
 from gpuanom.findings.places import FileCounts, Places
-from gpuanom.findings.triage import VARIANTS, Kind, TopRow, group_rows
+from gpuanom.findings.triage import Kind, TopRow, group_rows
 from gpuanom.model.profile import Profile
 from gpuanom.model.reasons import Feature, Reason
 from tests.findings.helpers import Page, by_row, job, readings, write
@@ -30,20 +27,34 @@ def test_each_kind_of_row_gets_its_hint(tmp_path, rng):
     columns["temp"][:60] = -9999
     columns["speed"][60] = 5000
     columns["level"][70:80], columns["volts"][70:80] = rng.normal(7, 0.1, 10), rng.normal(428, 0.4, 10)
-    columns["odd"][90], columns["even"][90] = -9, 9
+    columns["odd"][90], columns["even"][90] = -6.5, 6.5
     result = job(tmp_path, columns, detector="knn", params={"n_neighbors": 80}, contamination=0.004, top=100)
     rows = by_row(result)
     assert {rows[at]["pattern"] for at in range(60)} == {"repeated temp = -9999"}
     assert rows[0]["hint"].startswith("possible measurement error: temp is exactly -9999 in 60 top rows")
-    assert (rows[60]["pattern"], rows[60]["hint"][:35]) == ("extreme speed", "possible measurement error: speed i")
+    assert (rows[60]["pattern"], rows[60]["hint"][:24]) == ("extreme speed", "extreme value: speed is ")
     assert {rows[at]["hint"] for at in range(70, 80)} == {
         "recurring pattern: 10 of the top 100 rows have high level and high volts"
     }
     assert rows[90]["pattern"] is None and rows[90]["hint"].startswith("isolated: ")
     assert {row["hint"] for at, row in rows.items() if at > 90 and not row["is_anomaly"]} == {"not flagged"}
     text = Page(result).check().text
-    assert "61 rows Possible measurement errors" in text and "high level and high volts 10 rows" in text
-    assert "odd = -9 " in text.partition("candidates for discovery.")[2]
+    assert "60 rows Possible measurement errors" in text and "high level and high volts 10 rows" in text
+    assert "odd = -6.5 " in text.partition("a look of its own.")[2]
+
+
+def test_a_large_value_that_repeats_is_not_called_an_error(tmp_path, rng):
+    columns = readings(rng)
+    columns["speed"][:10], columns["volts"][10:20] = 5133876, 0
+    rows = by_row(job(tmp_path, columns))
+    assert rows[0]["hint"].startswith("extreme value: speed") and "exceptional" in rows[0]["hint"]
+    assert rows[10]["hint"].startswith("possible measurement error: volts is exactly 0 in 10 top rows")
+
+
+def test_scattered_values_of_a_category_are_one_pattern_and_a_frequent_one_is_named(tmp_path):
+    services = [f"port{at}" for at in range(20)] + ["ftp"] * 12 + ["http", "smtp"] * 2000
+    rows = by_row(job(tmp_path, {"service": services}))
+    assert [rows[at]["pattern"] for at in range(32)] == ["rare service"] * 20 + ["service = ftp"] * 12
 
 
 def test_a_negative_is_only_doubted_where_negatives_are_rare(tmp_path, rng):
@@ -84,7 +95,7 @@ def test_a_partition_in_other_units_and_one_that_lost_a_column(tmp_path, rng):
     first = result.top.to_pylist()[0]
     assert first["pattern"] == "from day=7"
     assert first["hint"].startswith("possible processing artefact: 100% of the 100 rows of day=7 are flagged, against")
-    assert "missing values a row in day=(null): 1, against 0 elsewhere" in Page(result).check().text
+    assert "missing values per row in day=(null): 1, against 0 elsewhere" in Page(result).check().text
 
 
 def test_gaps_in_a_file_only_account_for_rows_that_stand_out_by_a_gap():
@@ -99,13 +110,6 @@ def test_a_group_that_fills_the_top_rows_is_pointed_out(tmp_path, rng):
     columns["temp"][:30] = -9999
     assert "repeated temp = -9999, fills 20 of the top 20 rows" in Page(job(tmp_path, columns, top=20)).text
     assert "may hide others" not in Page(job(tmp_path, columns)).text
-
-
-def test_columns_that_moved_since_fitting_are_on_the_page(tmp_path, rng):
-    model = gpuanom.fit(write(tmp_path / "old.parquet", readings(rng)))
-    columns = readings(rng)
-    columns["volts"] += 100
-    assert "volts : 100.0% of values are above" in Page(job(tmp_path, columns, model=model)).check().text
 
 
 @pytest.mark.parametrize(
@@ -153,9 +157,6 @@ def test_groups_divide_the_flagged_rows_and_describe_them(drawn):
         at for at, (own, flag) in enumerate(drawn) if own and flag
     ]
     for group in groups:
-        if group.kind is Kind.ISOLATED:
-            twins = Counter(tuple(own) for own, flag in drawn if flag)
-            assert all(twins[tuple(drawn[at][0])] < 3 for at in group.rows)
-        elif group.title != VARIANTS:
+        if group.kind is not Kind.ISOLATED:
             titled = {int(trait[-1]) for trait in group.title.split(" and ")}
             assert len(group.rows) >= 3 and all(drawn[at][0][0] in titled <= set(drawn[at][0]) for at in group.rows)
