@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from gpuanom.cli.answers import AnsweringGroup
 from gpuanom.cli.bench import bench
 from gpuanom.cli.demo import demo
 from gpuanom.cli.evaluate import evaluate
@@ -15,7 +16,7 @@ from gpuanom.cli.jobs import fit, score
 from gpuanom.errors import GpuanomError
 from gpuanom.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(cls=AnsweringGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (score, fit, evaluate, inspect, demo, bench):
     app.command()(command)
 

@@ -6,6 +6,7 @@ from typer import BadParameter, Option
 
 import gpuanom
 from gpuanom.cli import options as o
+from gpuanom.cli.answers import Answer
 from gpuanom.cli.flags import with_flags
 
 
@@ -26,6 +27,7 @@ def evaluate(
     plot: Annotated[str | None, Option(metavar="FILE", help="Draw the results as .png, .svg or .pdf.")] = None,
     csv: Annotated[str | None, Option(metavar="FILE", help="Write every run's figures.")] = None,
     where: o.Where = None,
+    json: o.Json = False,
     storage_options: o.StorageOptions = None,
     params: o.Params = None,
     columns: o.Columns = None,
@@ -38,7 +40,7 @@ def evaluate(
     pca: o.Pca = None,
     device: o.Device = "auto",
     threads: o.Threads = None,
-) -> None:
+) -> Answer:
     """Compare detectors on a table whose anomalies are labelled."""
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
     from gpuanom.cli.summary import say
@@ -67,6 +69,11 @@ def evaluate(
     if plot:
         evaluation.plot(plot, storage)
         say(f"Plot: {plot}")
+    return {name: getattr(evaluation, name) for name in ("rows", "anomalies", "features", "recall")} | {
+        "summary": evaluation.summary.to_pylist(),
+        "runs": evaluation.runs.to_pylist(),
+        "notes": list(map(with_flags, evaluation.notes)),
+    }
 
 
 def _sweep(texts: list[str]) -> dict[str, list[Any]]:

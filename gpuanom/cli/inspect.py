@@ -7,6 +7,7 @@ from typer import Argument
 
 import gpuanom
 from gpuanom.cli import options as o
+from gpuanom.cli.answers import Answer
 
 _FILES_SHOWN = 10
 
@@ -20,10 +21,12 @@ def inspect(
     exclude: o.Exclude = None,
     categorical: o.Categorical = None,
     by: o.By = None,
+    json: o.Json = False,
     storage_options: o.StorageOptions = None,
-) -> None:
+) -> Answer:
     """Describe a dataset and what a job would do with each column, a model file, or a job's output."""
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
+    from gpuanom.cli.records import job_record, model_record
     from gpuanom.cli.summary import say, show_job, show_model
     from gpuanom.core.model_file import is_safetensors
     from gpuanom.core.storage import Location
@@ -38,19 +41,22 @@ def inspect(
     with first.explaining_errors("read"):
         is_model = is_safetensors(first)
     if is_model:
-        show_model(gpuanom.load(inputs[0], storage_options=storage))
-    elif manifest and (first / SUCCESS).exists():
+        model = gpuanom.load(inputs[0], storage_options=storage)
+        show_model(model)
+        return {"kind": "model"} | model_record(model)
+    if manifest and (first / SUCCESS).exists():
         model = gpuanom.load(posixpath.join(inputs[0], MODEL), storage_options=storage)
         say(f"A finished job on {', '.join(manifest['sources'])}, by gpuanom {manifest['gpuanom']}.")
         show_model(model)
-        show_job(ScoreResult(first, manifest, model))
-    elif manifest or (may_be_output and (first / WORK).exists()):
+        show_job(result := ScoreResult(first, manifest, model))
+        return {"kind": "job"} | job_record(result)
+    if manifest or (may_be_output and (first / WORK).exists()):
         say("An unfinished job. Repeat its command to resume it.")
-    else:
-        _show_dataset(inputs, storage, where, fitting)
+        return {"kind": "unfinished_job", "output": str(first)}
+    return {"kind": "dataset"} | _show_dataset(inputs, storage, where, fitting)
 
 
-def _show_dataset(inputs: list[str], storage: dict[str, Any], where: str | None, fitting: dict[str, Any]) -> None:
+def _show_dataset(inputs: list[str], storage: dict[str, Any], where: str | None, fitting: dict[str, Any]) -> Answer:
     from rich.console import Console
     from rich.table import Table
 
@@ -79,3 +85,13 @@ def _show_dataset(inputs: list[str], storage: dict[str, Any], where: str | None,
     for field, kind in leaves(schema_of(dataset)):
         table.add_row(printable(field.name), printable(str(kind)), printable(describe_role(roles[field.name])))
     Console().print(table)
+    return {
+        "rows_to_read": dataset.n_rows,
+        "files": [
+            {"file": file.name, "bytes": file.size, "rows": rows}
+            for file, rows in zip(files, dataset.file_rows, strict=True)
+        ],
+        "skipped_files": dataset.listing.skipped,
+        "columns": roles,
+        "types": {field.name: str(kind) for field, kind in leaves(schema_of(dataset))},
+    }

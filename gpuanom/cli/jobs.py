@@ -6,6 +6,8 @@ from typer import Option
 
 import gpuanom
 from gpuanom.cli import options as o
+from gpuanom.cli.answers import Answer
+from gpuanom.cli.fail_on import parse_conditions
 
 
 def score(
@@ -17,6 +19,11 @@ def score(
     top: Annotated[int, Option(metavar="N", help="Write this many of the strangest rows whole.")] = 200,
     report: Annotated[bool, Option(help="Write report.html.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the job in OUT and start afresh.")] = False,
+    fail_on: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="Finish, then exit with status 3 if one holds, as in 'drift,flagged>3%,rows<500'."),
+    ] = None,
+    json: o.Json = False,
     storage_options: o.StorageOptions = None,
     detector: o.Detector = None,
     params: o.Params = None,
@@ -31,21 +38,29 @@ def score(
     device: o.Device = "auto",
     threads: o.Threads = None,
     cluster: o.Cluster = None,
-) -> None:
+) -> Answer:
     """Score every row. If the job is stopped, the same command resumes it."""
     fitting = o.fit_options(locals())
-    from gpuanom.cli.summary import show_job
+    conditions = parse_conditions(fail_on or [], has_saved_model=model is not None)
+    from gpuanom.cli.records import job_record
+    from gpuanom.cli.summary import say, show_job
 
     shown: dict[str, Any] = {"top": top, "report": report, "keep": o.names(keep), "progress": True}
     placed: dict[str, Any] = o.placement(device, cluster) | {"threads": threads}
     placed["storage_options"] = o.pairs(storage_options)
-    show_job(gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting))
+    result = gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting)
+    show_job(result)
+    failures = [{"condition": own.text, "message": why} for own in conditions if (why := own.failure(result))]
+    for failure in failures:
+        say(f"Failed on {failure['condition']}. {failure['message']}", stderr=True)
+    return {"failures": failures} | (job_record(result) if json else {})
 
 
 def fit(
     inputs: o.Inputs,
     output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The model file to write.")],
     where: o.Where = None,
+    json: o.Json = False,
     storage_options: o.StorageOptions = None,
     detector: o.Detector = None,
     params: o.Params = None,
@@ -60,19 +75,21 @@ def fit(
     device: o.Device = "auto",
     threads: o.Threads = None,
     cluster: o.Cluster = None,
-) -> None:
+) -> Answer:
     """Fit a model on a sample of the rows, for gpuanom score --model."""
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
+    from gpuanom.cli.records import model_record
     from gpuanom.cli.summary import say, show_model
     from gpuanom.core.model_file import writable
-    from gpuanom.jobs.progress import ProgressBar
+    from gpuanom.jobs.progress import Progress
 
-    writable(output, storage)
-    with ProgressBar() as bar:
-        bar.stage("Fitting")
+    location = writable(output, storage)
+    with Progress.of(True) as progress:
+        progress.stage("Fitting")
         model = gpuanom.fit(
             inputs, where=where, storage_options=storage, threads=threads, **o.placement(device, cluster), **fitting
         )
     model.save(output, storage)
     show_model(model)
-    say(f"Wrote {output}")
+    say(f"Wrote {location}")
+    return {"output": str(location)} | model_record(model)

@@ -12,6 +12,8 @@ _CREDENTIAL = re.compile("key|secret|token|password|user")  # Its value stays te
 Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Parquet files, folders, globs or URLs.")]
 Where = Annotated[str | None, Option(metavar="EXPR", help='Only these rows, as in "year = 2023 and fare > 0".')]
 StorageOptions = Annotated[list[str] | None, Option("--storage-option", metavar="NAME=VALUE", help="For fsspec.")]
+# cli/answers.py acts on this option, so a command only has to accept it and return its answer.
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and send all other output to standard error.")]
 
 
 def _fitting(metavar: str, text: str, *names: str) -> Any:

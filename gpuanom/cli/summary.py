@@ -16,8 +16,8 @@ from gpuanom.model.table_model import TableModel
 _TOP_ROWS_SHOWN, _CHANGES_SHOWN = 5, 20
 
 
-def say(text: str = "") -> None:
-    Console().print(printable(text), soft_wrap=True)
+def say(text: str = "", stderr: bool = False) -> None:
+    Console(stderr=stderr).print(printable(text), soft_wrap=True)
 
 
 def show_model(model: Any) -> None:
@@ -50,7 +50,8 @@ def show_job(result: ScoreResult) -> None:
     if empty := [name for name, reason in manifest["skipped_files"].items() if reason == "empty"]:
         say(f"Skipped {plural(len(empty), 'zero-byte file')}, such as {empty[0]}.")
     share = result.flagged / max(result.rows, 1)
-    say(f"Flagged {plural(result.flagged, 'row')} ({share:.2%}) above {result.model.threshold:.4g}.")
+    usual = f", against {result.model.expected_share:.2%} when fitted" * ("model" in manifest["identity"])
+    say(f"Flagged {plural(result.flagged, 'row')} ({share:.2%}) above {result.model.threshold:.4g}{usual}.")
     if rows["unscored"]:
         say(f"{plural(rows['unscored'], 'row')} had every feature missing and got a null score.")
     if unseen := rows.get("in_unseen_groups"):
@@ -76,15 +77,22 @@ def _show_verdict(result: ScoreResult) -> None:
         say(f"  and {len(changes) - _CHANGES_SHOWN:,} more, listed in {result.folder / MANIFEST}")
 
 
-def _show_top_rows(result: ScoreResult) -> None:
-    """Show the first row of each pattern, so that one kind of anomaly does not fill the screen."""
+def leading_rows(result: ScoreResult) -> list[dict[str, Any]]:
+    """The first top row of each pattern, so that one kind of anomaly does not fill the screen."""
     top, groups = result.top, defaultdict(list)
     for index, pattern in enumerate(top["pattern"].to_pylist()):
         groups[pattern or index].append(index)
-    top = top.select(["rank", "anomaly_score", "reasons", "hint", "source_file", "source_row"])
-    for first, *others in list(groups.values())[:_TOP_ROWS_SHOWN]:
-        (row,) = top.slice(first, 1).to_pylist()
+    own = top.select(["rank", "anomaly_score", "is_anomaly", "reasons", "hint", "source_file", "source_row"])
+    return [
+        own.slice(first, 1).to_pylist()[0] | {"more_like_it": len(others)}
+        for first, *others in list(groups.values())[:_TOP_ROWS_SHOWN]
+    ]
+
+
+def _show_top_rows(result: ScoreResult) -> None:
+    for row in leading_rows(result):
         notes = [f"score {row['anomaly_score']:.6g}", f"{row['source_file']}, row {row['source_row']}"]
-        notes += [(row["hint"] or "").partition(":")[0], f"{len(others):,} more like it" * bool(others)]
+        notes += [with_flags((row["hint"] or "").partition(":")[0])]
+        notes += [f"{row['more_like_it']:,} more like it"] * bool(row["more_like_it"])
         say(f"{row['rank']:>3}. {row['reasons']}")
         say(f"     {'; '.join(filter(None, notes))}")

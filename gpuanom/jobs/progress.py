@@ -1,6 +1,10 @@
 """Showing a job's progress."""
 
+import sys
+import threading
+import time
 from collections import defaultdict
+from contextlib import suppress
 from typing import Self
 
 from rich import progress as bars
@@ -11,6 +15,7 @@ from rich.text import Text
 from gpuanom.model.roles import describe_role, is_scored
 
 _MOST_NAMES = 40
+_FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 60.0  # seconds between lines in a log
 
 
 class Progress:
@@ -18,7 +23,9 @@ class Progress:
 
     @staticmethod
     def of(wanted: "Progress | bool") -> "Progress":
-        return wanted if isinstance(wanted, Progress) else ProgressBar() if wanted else Progress()
+        if isinstance(wanted, Progress):
+            return wanted
+        return Progress() if not wanted else ProgressBar() if Console(stderr=True).is_terminal else ProgressLines()
 
     def stage(self, name: str, total: int | None = None, done: int = 0) -> None:
         pass
@@ -37,14 +44,11 @@ class Progress:
 
 
 class ProgressBar(Progress):
-    """A bar on standard error, if that is a terminal."""
+    """A bar on standard error, for a terminal."""
 
     def __init__(self) -> None:
         columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
-        console = Console(stderr=True)
-        self._bar = bars.Progress(
-            *columns, bars.TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
-        )
+        self._bar = bars.Progress(*columns, bars.TimeRemainingColumn(), console=Console(stderr=True), transient=True)
         self._task = self._bar.add_task("")
 
     def stage(self, name: str, total: int | None = None, done: int = 0) -> None:
@@ -63,6 +67,49 @@ class ProgressBar(Progress):
 
     def __exit__(self, *error: object) -> None:
         self._bar.stop()
+
+
+class ProgressLines(Progress):
+    """Plain lines on standard error, for a log. They come from a timer, so that a long fit shows signs of life too."""
+
+    def __init__(self) -> None:
+        self._start, self._lock, self._finished = time.monotonic(), threading.Lock(), threading.Event()
+        self._timer = threading.Thread(target=self._log_until_finished, name="gpuanom-progress", daemon=True)
+        self.stage("Starting")
+
+    def stage(self, name: str, total: int | None = None, done: int = 0) -> None:
+        with self._lock:
+            self._name, self._total, self._done = name, total, done
+        if total:
+            self._log()
+
+    def advance(self, rows: int) -> None:
+        with self._lock:
+            self._done += rows
+
+    def columns(self, roles: dict[str, str]) -> None:
+        Console(stderr=True).print(roles_table(roles))
+
+    def __enter__(self) -> Self:
+        self._timer.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._finished.set()
+        self._timer.join()
+
+    def _log_until_finished(self) -> None:
+        pause = _FIRST_PAUSE
+        while not self._finished.wait(pause):
+            self._log()
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _log(self) -> None:
+        with self._lock:
+            name, total, done = self._name, self._total, self._done
+        rows = f": {done:,} of {total:,} rows ({100 * done // total}%)" if total else ""
+        with suppress(OSError):  # A log that has closed must not stop the job.
+            print(f"[{time.monotonic() - self._start:.0f} s] {name}{rows}", file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> Text:
