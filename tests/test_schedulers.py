@@ -71,9 +71,10 @@ def test_a_failed_job_completes_its_output_and_inspect_agrees(ask, nights, tmp_p
 
 
 def test_limits_are_exact(ask, nights, tmp_path):
-    answer = score(ask, nights, "good", tmp_path / "a", "--fail-on", "drift,rows<1000,unscored>0")
+    answer = score(ask, nights, "good", tmp_path / "a", "--fail-on", "drift,rows<1000,unscored>0", "--keep", "driver")
     assert (answer["status"], answer["checks"], answer["failures"]) == ("ok", [], [])
     assert "No column has changed" in ask.log
+    assert re.fullmatch("driver = (ann|bo|cy)", label := answer["top"][0]["label"]) and f" {label}; score" in ask.log
     count = answer["rows"]["flagged"]
     met = ["rows<=1000", "rows>999", f"flagged>={count / 10}%", f"flagged>{count - 1}"]
     unmet = [f"flagged>{count / 10}%", f"flagged<{count}"]
@@ -82,7 +83,7 @@ def test_limits_are_exact(ask, nights, tmp_path):
 
 
 def test_a_night_without_rows_fails_on_its_count(ask, nights, tmp_path):
-    answer = score(ask, nights, "good", tmp_path, "--where", "fare = 1.005", "--fail-on", "drift,flagged>1%,rows<1")
+    answer = score(ask, nights, "good", tmp_path, "--where", "fare = 50.005", "--fail-on", "drift,flagged>1%,rows<1")
     assert [failure["condition"] for failure in answer["failures"]] == ["rows<1"] and answer["checks"] == []
 
 

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from typing import Any
 
+import pyarrow as pa
 from rich.console import Console
 
 from gpuanom.cli.flags import with_flags
 from gpuanom.core.text import plural
+from gpuanom.findings.labels import row_labels
 from gpuanom.jobs.manifest import MANIFEST
 from gpuanom.jobs.output import REPORT
 from gpuanom.jobs.progress import printable, roles_table
@@ -82,16 +84,20 @@ def leading_rows(result: ScoreResult) -> list[dict[str, Any]]:
     top, groups = result.top, defaultdict(list)
     for index, pattern in enumerate(top["pattern"].to_pylist()):
         groups[pattern or index].append(index)
-    own = top.select(["rank", "anomaly_score", "is_anomaly", "reasons", "hint", "source_file", "source_row"])
+    shown = list(groups.values())[:_TOP_ROWS_SHOWN]
+    top = top.take(pa.array([first for first, *_ in shown], pa.int64()))
+    rows = top.select(
+        ["rank", "anomaly_score", "is_anomaly", "reasons", "hint", "source_file", "source_row"]
+    ).to_pylist()
     return [
-        own.slice(first, 1).to_pylist()[0] | {"more_like_it": len(others)}
-        for first, *others in list(groups.values())[:_TOP_ROWS_SHOWN]
+        row | {"label": label, "more_like_it": len(group) - 1}
+        for row, label, group in zip(rows, row_labels(top, result.manifest), shown, strict=True)
     ]
 
 
 def _show_top_rows(result: ScoreResult) -> None:
     for row in leading_rows(result):
-        notes = [f"score {row['anomaly_score']:.6g}", f"{row['source_file']}, row {row['source_row']}"]
+        notes = [row["label"], f"score {row['anomaly_score']:.6g}", f"{row['source_file']}, row {row['source_row']}"]
         notes += [with_flags((row["hint"] or "").partition(":")[0])]
         notes += [f"{row['more_like_it']:,} more like it"] * bool(row["more_like_it"])
         say(f"{row['rank']:>3}. {row['reasons']}")

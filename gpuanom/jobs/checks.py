@@ -193,6 +193,9 @@ def _number_change(
     # If one end of the run accounts for nearly all of the change, a tail is simpler to read than a range.
     tails = [(0, stop), (start, last + 1), (start, stop)]
     start, stop = next(run for run in tails if abs(gaps[run[1]] - gaps[run[0]]) >= 0.9 * np.ptp(gaps))
+    if start and stop <= last:  # Without its empty ends, "above 3 and at most 4" may be just "4".
+        used = start + np.flatnonzero((present.fitted + present.now)[start:stop])
+        start, stop = int(used[0]), int(used[-1]) + 1
     return _Change.stating(
         "shift", present.share(slice(start, stop)), f"of the values are {_run(start, stop, cuts, feature)}"
     )

@@ -9,7 +9,7 @@ from numba import njit
 from gpuanom.core import fences
 from gpuanom.core.model_file import State
 from gpuanom.core.threads import parallel_map
-from gpuanom.model.quantile_bins import CUTS, MISSING_BIN, count_in_bins, quantile_cuts
+from gpuanom.model.quantile_bins import CUTS, MISSING_BIN, ROUNDING, count_in_bins, quantile_cuts
 
 # A histogram is BINS equal bins from `low` to `high`, then these three.
 BINS = 32
@@ -88,7 +88,9 @@ def _bins_from_histogram(low: np.ndarray, high: np.ndarray, shares: np.ndarray) 
         is_over = (middle - start) * scale >= edges
         under, over = np.where(is_over, under, middle), np.where(is_over, middle, over)
     cuts, cut_shares = np.full((len(low), CUTS), np.inf), np.zeros((len(low), CUTS + 1))
-    cuts[:, :-2] = np.column_stack([np.nextafter(low, -np.inf), under, high]).repeat(2, axis=1)
+    most = np.where(high > low, high / 1024 - low / 1024, np.inf)
+    first, last = low - np.minimum(ROUNDING * np.abs(low), most), high + np.minimum(ROUNDING * np.abs(high), most)
+    cuts[:, :-2] = np.column_stack([np.nextafter(first, -np.inf), under, last]).repeat(2, axis=1)
     inside = np.add.reduceat(shares[:, :BINS], np.append(0, edges), axis=1)
     cut_shares[:, :-2:2] = np.column_stack([shares[:, BELOW], inside, shares[:, ABOVE]])
     cut_shares[:, MISSING_BIN] = shares[:, MISSING]

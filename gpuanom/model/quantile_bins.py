@@ -15,7 +15,7 @@ MISSING_BIN = CUTS
 
 _QUANTILES = CUTS // 2 - 1
 # A later file may store the same values as float32.
-_ROUNDING = 2.0**-22
+ROUNDING = 2.0**-22
 
 
 def quantile_cuts(ordered: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -26,7 +26,7 @@ def quantile_cuts(ordered: np.ndarray, low: float, high: float) -> np.ndarray:
         values = np.unique(np.append(inner.clip(low, high), [low, high]))
         padded = np.concatenate([[-np.inf], ordered, [np.inf]])
         before, after = padded[np.searchsorted(ordered, values)], padded[np.searchsorted(ordered, values, "right") + 1]
-        margins = np.minimum(_ROUNDING * np.abs(values), np.minimum(values / 4 - before / 4, after / 4 - values / 4))
+        margins = np.minimum(ROUNDING * np.abs(values), np.minimum(values / 4 - before / 4, after / 4 - values / 4))
         with np.errstate(over="ignore"):
             pairs = np.column_stack([np.nextafter(values - margins, -np.inf), values + margins])
         cuts[: pairs.size] = pairs.ravel()
