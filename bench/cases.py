@@ -187,6 +187,21 @@ def table_jobs() -> Iterator[Case]:
     yield Case(planning, jobs.plan, (), TARGET, {"peak_host_bytes": 1e9})
 
 
+def typical_tables() -> Iterator[Case]:
+    base = work("iforest", "score", "parquet", "cpu", 8 * M, 16, dtype="prices")
+    yield Case(base, jobs.score, (pipelines.SKLEARN.by(5), pipelines.DECODE), TARGET)
+    for dtype, (write, share) in product(("f4", "prices", "mixed"), (("all", 0.55), ("flagged", 0.8))):
+        own = replace(base, operation="feed", dtype=dtype, params=(("write", write),))
+        yield Case(own, jobs.without_scoring, (pipelines.DECODE.by(share),), TARGET)
+    numbers = Rival("numbers in place of the categories", target=1, changes={"dtype": "f4"})
+    yield Case(replace(base, dtype="categories"), jobs.score, (numbers,), TARGET)
+    by_device = replace(base, dtype="fleet-100k", params=(("by", "device"),))
+    yield Case(by_device, jobs.score, (Rival("without by", target=0.7, changes={"params": ()}),), TARGET)
+    whole = replace(by_device, operation="fit-and-score", dtype="fleet-10k", rows=2 * M, columns=4)
+    yield Case(whole, jobs.fit_and_score, (pipelines.GROUPBY.by(100),), TARGET)
+    yield Case(work("iforest", "serve", "dict", "cpu", 1, 16), jobs.serve, (), TARGET, {"seconds": 2e-4})
+
+
 def commands() -> Iterator[Case]:
     no_report = Rival("--no-report", target=None, changes={"params": (("report", False),)})
     flat = Rival("a tenth of the rows", target=1 / 1.2, row_share=0.1, metric="peak_host_bytes")
@@ -226,5 +241,15 @@ def real_data(folder: Path) -> Iterator[Case]:
 
 
 def all_cases(data_folder: Path | None = None) -> list[Case]:
-    groups = forest_targets, forest_range, every_detector, table_jobs, commands, dask, neighbor_targets, neighbor_range
+    groups = (
+        forest_targets,
+        forest_range,
+        every_detector,
+        table_jobs,
+        typical_tables,
+        commands,
+        dask,
+        neighbor_targets,
+        neighbor_range,
+    )
     return [case for group in groups for case in group()] + (list(real_data(data_folder)) if data_folder else [])

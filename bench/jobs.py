@@ -19,8 +19,10 @@ import pyarrow.parquet as pq
 
 import gpuanom
 from bench.case import Scratch, Workload
-from bench.lakes import lake_of, require_scored, table_model
+from bench.lakes import Lake, lake_of, require_scored, table_model
+from bench.tables import FLEETS
 from gpuanom.evaluation.timing import Run, growth, require, require_planted_found
+from gpuanom.jobs.score import ScoreResult
 
 _LONG_JOB_ROWS = 500_000_000
 
@@ -49,14 +51,23 @@ def _stages(manifest: dict[str, Any]) -> dict[str, Any]:
     return figures | {"units": units, "seconds_per_unit": figures["stage.score"] / units, "on": manifest["devices"]}
 
 
+def _require_complete(lake: Lake, result: ScoreResult, is_ranked: bool) -> None:
+    if result.manifest["identity"]["write"] == "all":
+        require_scored(lake, result.scores, is_ranked)
+        return
+    written = pq.read_table(result.scores, columns=["is_anomaly"]).num_rows
+    require(result.rows == lake.rows and 0 < written == result.flagged, "not every flagged row was written")
+
+
 def score(work: Workload, scratch: Scratch, client: Any = None) -> Run:
-    """With a fitted model and no report. The workload's `top` is the job's."""
+    """With a fitted model and no report. The workload's `top`, `write` and `by` are the job's."""
     lake, (output, clear) = lake_of(work, scratch), output_folder(scratch)
-    options = {"model": table_model(lake, work.detector, work.device), "top": work.param("top", 200), "report": False}
+    model, write = table_model(lake, work.detector, work.device, work.param("by", None)), work.param("write", "all")
+    options = {"model": model, "top": work.param("top", 200), "write": write, "report": False}
     options |= {"cluster": "none"} if client is None else {"client": client}
     return Run(
         lambda: gpuanom.score(lake.path, output, device=work.device, **options),
-        lambda result: require_scored(lake, result.scores),
+        lambda result: _require_complete(lake, result, is_ranked=work.dtype not in FLEETS or model.groups is not None),
         lake.rows,
         clear,
         lambda result: _stages(result.manifest),
@@ -65,11 +76,23 @@ def score(work: Workload, scratch: Scratch, client: Any = None) -> Run:
 
 
 def without_scoring(work: Workload, scratch: Scratch) -> Run:
-    """The same job with a constant in place of the detector: the most that any detector could reach."""
+    """The same job with ready-made scores, of which 1% are flagged: the most that any detector or GPU could reach."""
     run, lake = score(work, scratch), lake_of(work, scratch)
-    constant = mock.patch.object(gpuanom.TableModel, "score_batch", lambda self, rows, device: np.zeros(len(rows)))
+    scores = -np.log10(np.random.default_rng(0).random(1 << 19))
+    constant = mock.patch.object(gpuanom.TableModel, "score_batch", lambda self, rows, device: scores[: len(rows)])
     scratch.resources.enter_context(constant)
-    return replace(run, check=lambda result: require_scored(lake, result.scores, is_ranked=False))
+    return replace(run, check=lambda result: _require_complete(lake, result, is_ranked=False))
+
+
+def fit_and_score(work: Workload, scratch: Scratch) -> Run:
+    lake, (output, clear) = lake_of(work, scratch), output_folder(scratch)
+    options = {"by": work.param("by", None), "device": work.device, "cluster": "none", "report": False}
+    return Run(
+        lambda: gpuanom.score(lake.path, output, detector=work.detector, **options),
+        lambda result: require_scored(lake, result.scores),
+        lake.rows,
+        clear,
+    )
 
 
 def fit(work: Workload, scratch: Scratch) -> Run:
@@ -81,6 +104,19 @@ def fit(work: Workload, scratch: Scratch) -> Run:
         ),
         lambda model: require_planted_found(model.anomaly_score(head), len(head)),
         lake.rows,
+    )
+
+
+def serve(work: Workload, scratch: Scratch) -> Run:
+    """`score_rows` on one ordinary row."""
+    lake = lake_of(replace(work, rows=10_000), scratch)
+    model, table = table_model(lake, work.detector, work.device), pq.read_table(lake.files[0])
+    scores = model.anomaly_score(table).to_numpy()
+    rows = table.slice(int(scores.argmin()), 1).to_pylist()
+    return Run(
+        lambda: model.score_rows(rows),
+        lambda result: require(result[0]["anomaly_score"] == scores.min(), "the score differs from a frame's"),
+        1,
     )
 
 

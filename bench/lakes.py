@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import gpuanom
 from bench.case import Scratch, Workload
 from bench.data import arrow_table, column_names, generate
+from bench.tables import FLEETS, TYPICAL, typical_table
 from gpuanom.core.threads import core_count, parallel_map
 from gpuanom.evaluation.timing import PLANTED_EVERY, finite_scores, require, require_planted_found
 
@@ -43,10 +44,10 @@ def lake_of(work: Workload, scratch: Scratch) -> Lake:
 
 
 @cache
-def table_model(lake: Lake, detector: str, device: str) -> gpuanom.TableModel:
+def table_model(lake: Lake, detector: str, device: str, by: str | None = None) -> gpuanom.TableModel:
     """Fitted on a few files, since the rest repeat them."""
     files = lake.files[:_DISTINCT_PIECES]
-    return gpuanom.fit(files, detector=detector, columns=lake.columns, device=device, cluster="none")
+    return gpuanom.fit(files, detector=detector, columns=lake.columns, by=by, device=device, cluster="none")
 
 
 @cache
@@ -58,7 +59,10 @@ def _generated(root: Path, layout: str, rows: int, n_columns: int, dtype: str) -
     piece_rows = rows // count // PLANTED_EVERY * PLANTED_EVERY
 
     def piece(seed: int) -> pa.Table:
-        table = arrow_table(generate(piece_rows, n_columns, dtype, False, seed))
+        table = typical_table(piece_rows, n_columns, dtype, seed) if dtype in TYPICAL else None
+        table = table or arrow_table(generate(piece_rows, n_columns, dtype, False, seed))
+        if dtype in FLEETS:
+            return table
         width = 500 if layout == "of-500" else n_columns
         return pa.table([table[index % n_columns] for index in range(width)], column_names(width))
 
@@ -73,14 +77,14 @@ def _generated(root: Path, layout: str, rows: int, n_columns: int, dtype: str) -
     else:
         name = "{0}/part.parquet" if layout == "tiny-folders" else "part-{0:06}.parquet"
         files = [folder / name.format(index) for index in range(count)]
-        _write_linked(pieces, files)
+        _write_linked(pieces, files, "zstd" if dtype in ("prices", "mixed") else "snappy")
     return Lake(folder, tuple(files), count * piece_rows, tuple(column_names(n_columns)))
 
 
-def _write_linked(pieces: list[pa.Table], files: list[Path]) -> None:
+def _write_linked(pieces: list[pa.Table], files: list[Path], compression: str) -> None:
     for parent in {file.parent for file in files}:
         parent.mkdir(exist_ok=True)
-    parallel_map(lambda index: pq.write_table(pieces[index], files[index]), range(len(pieces)))
+    parallel_map(lambda index: pq.write_table(pieces[index], files[index], compression=compression), range(len(pieces)))
     for index in range(len(pieces), len(files)):
         try:
             os.link(files[index % len(pieces)], files[index])

@@ -15,7 +15,9 @@ from bench.jobs import output_folder
 from bench.lakes import Lake, lake_of, require_scored, table_model
 from bench.peers.forests import Scorer, sklearn_forest, threaded, tuned_nvforest
 from gpuanom.core.threads import core_count
-from gpuanom.evaluation.timing import Run, require
+from gpuanom.evaluation.timing import Run, finite_scores, require
+
+_TIMED_GROUPS = 20 * core_count()
 
 Share = tuple[Path, int | None, int]  # a file, one of its row groups or all, and the first row
 
@@ -82,6 +84,25 @@ def _pandas(scorer: Callable[[Any, np.ndarray, bool], Scorer], work: Workload, s
     )
 
 
+def _forest_per_group(work: Workload, scratch: Scratch) -> Run:
+    """Fits and scores a few of the groups on all cores, since the time is in proportion to their number."""
+    from joblib import Parallel, delayed
+
+    lake, by = lake_of(work, scratch), work.param("by", None)
+    frame = pd.read_parquet(lake.path)
+    frame = frame[frame[by].isin(frame[by].unique()[:_TIMED_GROUPS])]
+
+    def call() -> list[np.ndarray]:
+        groups = (group[list(lake.columns or ())].to_numpy() for _, group in frame.groupby(by))
+        return Parallel(core_count())(delayed(_fit_and_score)(work, X) for X in groups)
+
+    return Run(call, lambda parts: finite_scores(np.concatenate(parts), len(frame)), len(frame))
+
+
+def _fit_and_score(work: Workload, X: np.ndarray) -> np.ndarray:
+    return -sklearn_forest(work, X).score_samples(X)
+
+
 def _decode(work: Workload, scratch: Scratch) -> Run:
     lake = lake_of(work, scratch)
     shares, columns = _shares(lake), list(lake.columns or table_model(lake, work.detector, work.device).features)
@@ -105,4 +126,5 @@ SKLEARN = Rival(
 NVFOREST = Rival(
     "pandas + nvForest", partial(_pandas, _nvforest), needs=("nvforest",), most_rows=4_000_000 * core_count()
 )
+GROUPBY = Rival("pandas groupby + scikit-learn", _forest_per_group, needs=("sklearn",))
 DECODE = Rival("Parquet decode", _decode, target=None, most_rows=8_000_000 * core_count())

@@ -16,6 +16,7 @@ def score(
     model: Annotated[str | None, Option(metavar="FILE", help="Use a model from gpuanom fit.")] = None,
     where: o.Where = None,
     keep: Annotated[list[str] | None, Option(metavar="A,B|all", help="Copy these columns beside the scores.")] = None,
+    write: Annotated[str, Option(metavar="all|flagged", help="Which rows to write into OUT/scores.")] = "all",
     top: Annotated[int, Option(metavar="N", help="Write this many of the strangest rows whole.")] = 200,
     report: Annotated[bool, Option(help="Write report.html.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the job in OUT and start afresh.")] = False,
@@ -45,7 +46,7 @@ def score(
     from gpuanom.cli.records import job_record
     from gpuanom.cli.summary import say, show_job
 
-    shown: dict[str, Any] = {"top": top, "report": report, "keep": o.names(keep), "progress": True}
+    shown: dict[str, Any] = {"top": top, "write": write, "report": report, "keep": o.names(keep), "progress": True}
     placed: dict[str, Any] = o.placement(device, cluster) | {"threads": threads}
     placed["storage_options"] = o.pairs(storage_options)
     result = gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting)

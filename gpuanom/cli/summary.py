@@ -39,7 +39,7 @@ def show_model(model: Any) -> None:
 def show_job(result: ScoreResult) -> None:
     manifest = result.manifest
     rows, seconds, units = manifest["rows"], manifest["seconds"], manifest["units"]
-    files = sum(file["rows_written"] > 0 for file in manifest["inputs"])
+    files = sum(file["rows_scored"] > 0 for file in manifest["inputs"])
     say(
         f"Scored {plural(result.rows, 'row')} of {plural(files, 'file')} with "
         f"{manifest['model']['detector']} on {' and '.join(manifest['devices'])} in {sum(seconds.values()):.1f} s "

@@ -72,8 +72,8 @@ def render_page(findings: Findings, counts: Counts, series: Sequence[RowSeries],
     shown = {*islice(distinct, _LEADING_ROWS), *headlines, *(index for card in cards for index in card.examples)}
     row_columns, rows = _shown_rows(findings, sorted(shown), manifest)
     cited = Counter(reason.index for row in findings.rows if row.is_flagged for reason in row.reasons)
-    normal_weight = (totals["written"] - totals["flagged"]) / max(counts.normal[:1].sum(), 1)
-    missing_shares = (counts.flagged + counts.normal * normal_weight)[:, MISSING] / max(totals["written"], 1)
+    normal_weight = (totals["scored"] - totals["flagged"]) / max(counts.normal[:1].sum(), 1)
+    missing_shares = (counts.flagged + counts.normal * normal_weight)[:, MISSING] / max(totals["scored"], 1)
     told = {card.group.evidence.rpartition("; ")[0] for card in cards}
     suspects = [*places.with_many_flagged.places, *places.with_many_missing.places]
     low, high = model.score_range.tolist()

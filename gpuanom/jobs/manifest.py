@@ -44,16 +44,23 @@ def describe_model(model: TableModel) -> dict[str, Any]:
 
 
 def describe_job(
-    dataset: Dataset, model: TableModel, roles: dict[str, str], tally: Tally, checks: list[Check] | None
+    dataset: Dataset,
+    model: TableModel,
+    roles: dict[str, str],
+    only_flagged: bool,
+    tally: Tally,
+    checks: list[Check] | None,
 ) -> dict[str, Any]:
     """The manifest's account of the inputs, the model and the rows."""
-    written, flagged = tally.total(columns.ROWS), tally.total(columns.FLAGGED)
-    counted = ("rows_written", "flagged", "unscored", "missing_cells")
+    scored, flagged = tally.total(columns.ROWS), tally.total(columns.FLAGGED)
+    counted = ("rows_scored", "flagged", "unscored", "missing_cells")
     inputs = [
         {"file": file.name, "bytes": file.size, "version": file.version, "rows": rows}
         | dict(zip(counted, line, strict=True))
         for file, rows, line in zip(dataset.listing.files, dataset.file_rows, tally.files[:, 1:].tolist(), strict=True)
     ]
+    for entry in inputs:
+        entry["rows_written"] = entry["flagged" if only_flagged else "rows_scored"]
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -61,7 +68,8 @@ def describe_job(
         "sources": list(map(str, dataset.listing.inputs)),
         "rows": {
             "read": dataset.n_rows,
-            "written": written,
+            "scored": scored,
+            "written": flagged if only_flagged else scored,
             "flagged": flagged,
             "unscored": tally.total(columns.UNSCORED),
             "in_unseen_groups": tally.rows_in_unseen_groups(model),
@@ -101,4 +109,7 @@ def read_manifest(folder: Location) -> dict[str, Any] | None:
         return None
     if manifest["format_version"] > FORMAT_VERSION:
         raise OutputError(f"{folder} was written by gpuanom {manifest['gpuanom']}, in a later format. Upgrade gpuanom.")
+    if manifest["format_version"] == 1:  # which always wrote every row that it scored
+        manifest["rows"]["scored"] = manifest["rows"]["written"]
+        manifest["inputs"] = [entry | {"rows_scored": entry["rows_written"]} for entry in manifest["inputs"]]
     return manifest

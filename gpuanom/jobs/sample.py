@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from gpuanom.core.sampling import Population, keys
 from gpuanom.errors import InputError
 from gpuanom.jobs.executors.threads import Executor, heartbeat
 from gpuanom.sources.dataset import Dataset, Piece
-from gpuanom.sources.reading import Batch, Reader
+from gpuanom.sources.reading import Batch, Reader, as_chunks
 
 # Reading a row costs reading its row group, so a sample keeps to this many once they hold plenty of rows.
 MOST_SAMPLED_GROUPS = 1000
@@ -91,7 +91,7 @@ def _take_positions(reader: Reader, wanted: list[Wanted]) -> Taken:
 def _take(reader: Reader, wanted: list[Wanted], by_position: bool = False) -> Taken:
     batches = [batch for piece, indices in wanted for batch in _picked(reader, piece, indices, by_position)]
     carried = [pa.chunked_array(chunks) for chunks in zip(*(batch.carried for batch in batches), strict=True)]
-    chunks = [pa.concat_batches(list(run)) for _, run in groupby(map(reader.chunk, batches), lambda own: own.schema)]
+    chunks = as_chunks(batches, [column.name for column in reader.features])
     return chunks, pa.table(carried, names=[column.name for column in reader.carried])
 
 

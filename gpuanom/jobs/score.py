@@ -83,7 +83,7 @@ class ScoreResult:
 
     @property
     def rows(self) -> int:
-        return self.manifest["rows"]["written"]
+        return self.manifest["rows"]["scored"]
 
     @property
     def flagged(self) -> int:
@@ -125,6 +125,7 @@ def score(
     pca: int | None = None,
     where: str | None = None,
     keep: str | Sequence[str] | None = None,
+    write: str = "all",
     top: int = 200,
     report: bool = True,
     overwrite: bool = False,
@@ -154,6 +155,8 @@ def score(
         A condition that picks the rows, such as ``"year = 2023 and fare > 0"``.
     keep : list of str or "all", optional
         Names or globs of columns to copy beside the scores.
+    write : {"all", "flagged"}, default="all"
+        Which rows to write into the scores. Either way, every row is scored and counted.
     top : int, default=200
         How many of the strangest rows to write whole, with their reasons.
     report : bool, default=True
@@ -188,6 +191,8 @@ def score(
     """
     if not (isinstance(top, Integral) and 0 <= top <= MOST_TOP_ROWS):
         raise InputError(f"`top` must be a whole number from 0 to {MOST_TOP_ROWS:,}, not {top!r}.")
+    if write not in ("all", "flagged"):
+        raise InputError(f"`write` must be all or flagged, not {write!r}.")
     options = FitOptions.given(locals())
     fitting, saved = FitOptions(**options), _saved_model(model, options, storage_options)
     if device == "cuda" and client is None and cluster in (None, "none"):
@@ -200,7 +205,7 @@ def score(
             refuse_overlap(folder, dataset.listing)
             kept = _kept_columns(dataset, as_names(keep) or [])
         identity = {"gpuanom": __version__, "inputs": input_fingerprint(dataset), "where": where, "keep": kept}
-        identity |= {"top": int(top), "report": bool(report)}
+        identity |= {"top": int(top), "report": bool(report), "write": write}
         identity |= {"model": hashlib.sha256(saved).hexdigest()} if saved else asdict(fitting)
         with locked(folder) as lock:
             out = Output(folder, identity, overwrite, lock)
@@ -236,13 +241,22 @@ class _Job:
             out.begin(saved, units, result_files(report))
         with timed(self.seconds, "score"):
             device = executor.scoring_device(self.device)
-            work = Work(model, reader, device, dataset.n_rows, self.identity["top"], out.scores, out.tallies)
+            work = Work(
+                model,
+                reader,
+                device,
+                dataset.n_rows,
+                self.identity["top"],
+                out.scores,
+                out.tallies,
+                self.identity["write"] == "flagged",
+            )
             tally, redone = self._score(work, units)
         self.shown.stage("Collecting the strangest rows")
         with timed(self.seconds, "top_rows"):
             top = top_rows(dataset, model, tally, executor)
         checks = check_columns(model, tally, feature_names(dataset, model)) if "model" in self.identity else None
-        manifest = describe_job(dataset, model, roles, tally, checks)
+        manifest = describe_job(dataset, model, roles, work.only_flagged, tally, checks)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}
         out.lock.require_held()

@@ -75,10 +75,7 @@ class Tally:
         census = Census.of(rows, model, sampled, weight, normal, flagged)
         normal, flagged = (histograms(X, own, model.profile.low, model.profile.high) for own in (normal, flagged))
         top_rows = scores[best], places, X[best].astype(np.float64)
-        tally = cls(files, score_counts, normal * weight, flagged, census, *top_rows)
-        if groups := model.groups:
-            tally.groups = _count_groups(rows.lookups[groups.name], len(groups.depths), scores, model.threshold)
-        return tally
+        return cls(files, score_counts, normal * weight, flagged, census, *top_rows)
 
     def add(self, other: "Tally", top: int) -> None:
         np.add.at(
@@ -157,17 +154,28 @@ def _scan(
     return files, counts, flagged[:n_flagged].astype(np.int64), best[:n_best]
 
 
+class GroupCounter:
+    """Counts one unit's rows and flagged rows by group. Merging sparse counts after every batch would cost more."""
+
+    def __init__(self, model: TableModel) -> None:
+        self._model = model
+        self._counts = np.zeros((len(model.groups.depths) if model.groups else 0, 2), np.int64)
+
+    def add(self, rows: EncodedRows, scores: np.ndarray) -> None:
+        if groups := self._model.groups:
+            _count_groups(rows.lookups[groups.name], scores, self._model.threshold, self._counts)
+
+    def table(self) -> np.ndarray:
+        """The counts as `Tally.groups` holds them."""
+        present = np.flatnonzero(self._counts[:, 0])
+        return np.column_stack([present, self._counts[present]])
+
+
 @njit(nogil=True, cache=True)
-def _count_groups(groups: np.ndarray, n_groups: int, scores: np.ndarray, threshold: float) -> np.ndarray:
-    counts = np.zeros((n_groups, 2), np.int32)
+def _count_groups(groups: np.ndarray, scores: np.ndarray, threshold: float, counts: np.ndarray) -> None:
     for row in range(len(groups)):
         counts[np.uint32(groups[row]), 0] += 1
         counts[np.uint32(groups[row]), 1] += scores[row] > threshold
-    out, used = np.empty((min(n_groups, len(groups)) + 1, 3), np.int64), 0
-    for group in range(n_groups):
-        out[used, 0], out[used, 1], out[used, 2] = group, counts[group, 0], counts[group, 1]
-        used += counts[group, 0] > 0
-    return out[:used]
 
 
 @njit(nogil=True, cache=True)

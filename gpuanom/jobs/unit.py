@@ -1,6 +1,7 @@
 """A unit of work scores some row groups into one output file. Threads and Dask run the same units."""
 
 import posixpath
+import threading
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
@@ -17,12 +18,12 @@ from gpuanom.device import Device
 from gpuanom.errors import InputError
 from gpuanom.jobs.executors.threads import heartbeat, in_background
 from gpuanom.jobs.folders import output_folders
-from gpuanom.jobs.tally import Tally
+from gpuanom.jobs.tally import ROWS, GroupCounter, Tally
 from gpuanom.jobs.writing import scores_schema, scores_table, sync, write_scores
 from gpuanom.model.batch import EncodedRows
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, Piece, joined
-from gpuanom.sources.reading import MOST_CELLS_AT_ONCE, Batch, Reader, gathered
+from gpuanom.sources.reading import MOST_CELLS_AT_ONCE, Batch, Reader, as_chunks, gathered
 
 T = TypeVar("T")
 
@@ -63,6 +64,7 @@ class Work:
     top: int
     scores: Location
     tallies: Location
+    only_flagged: bool
 
 
 def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
@@ -90,6 +92,7 @@ def score_unit(work: Work, unit: Unit) -> Tally:
     schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1
     tally = Tally.empty((piece.file_index for piece in unit.pieces), model)
     tally.devices.add(device.name)
+    groups, counting = GroupCounter(model), threading.Lock()
 
     def score_batches(batches: list[Batch]) -> tuple[pa.Table, Tally]:
         seconds: Counter[str] = Counter()
@@ -99,7 +102,9 @@ def score_unit(work: Work, unit: Unit) -> Tally:
             scores = model.score_batch(rows, device)
         with timed(seconds, "tally"):
             own = Tally.of(batches, rows, scores, model, stride, work.top, tally.top_floor(work.top))
-            table = scores_table(schema, batches, scores, scores > model.threshold, rows.missing)
+            with counting:
+                groups.add(rows, scores)
+            table = scores_table(schema, batches, scores, model.threshold, rows.missing, work.only_flagged)
         own.seconds = seconds
         return table, own
 
@@ -109,14 +114,14 @@ def score_unit(work: Work, unit: Unit) -> Tally:
         )
         for table, own in pipelined(score_batches, prefetched(decoded) if threads > 1 else decoded, threads):
             tally.add(own, work.top)
-            heartbeat(len(table))
+            heartbeat(own.total(ROWS))
             with timed(tally.seconds, "write"):
                 yield table
 
     part = work.scores / unit.part
     with part.replacing(durable=False) as target, closing(tables()) as scored:
         write_scores(scored, schema, target)
-    tally.part_bytes = part.size()
+    tally.groups, tally.part_bytes = groups.table(), part.size()
     in_background(partial(_record_as_finished, part, work.tallies / unit.tally_name, tally.encode()))
     return tally
 
@@ -129,7 +134,7 @@ def _record_as_finished(part: Location, record: Location, tally: bytes) -> None:
 
 def _encode(model: TableModel, batches: list[Batch], device: Device) -> EncodedRows:
     try:
-        return model.encode([pa.record_batch(batch.features, model.inputs) for batch in batches], device)
+        return model.encode(as_chunks(batches, model.inputs), device)
     except InputError as error:
         for batch in batches[:-1]:  # to find the file at fault
             _encode(model, [batch], device)

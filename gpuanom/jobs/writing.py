@@ -43,26 +43,43 @@ def scores_schema(carried: Sequence[Column]) -> pa.Schema:
 
 
 def scores_table(
-    schema: pa.Schema, batches: Sequence[Batch], scores: np.ndarray, flags: np.ndarray, missing: np.ndarray
+    schema: pa.Schema,
+    batches: Sequence[Batch],
+    scores: np.ndarray,
+    threshold: float,
+    missing: np.ndarray,
+    only_flagged: bool,
 ) -> pa.Table:
     """The output rows for `batches`. NaN in `scores` becomes null."""
     names: dict[str, int] = {}
-    files, start = pooled(scores.shape, "i4"), 0
-    for batch in batches:
-        files[start : start + len(batch.positions)] = names.setdefault(batch.piece.file.name, len(names))
-        start += len(batch.positions)
+    owners = np.array([names.setdefault(batch.piece.file.name, len(names)) for batch in batches], np.int32)
+    lengths, positions, flags = [len(batch.positions) for batch in batches], positions_of(batches), scores > threshold
+    carried = list(map(pa.chunked_array, zip(*(batch.carried for batch in batches), strict=True)))
+    if only_flagged:
+        kept = np.flatnonzero(flags)
+        files = owners[np.searchsorted(np.cumsum(lengths), kept, "right")]
+        positions, scores, flags, missing = (own[kept] for own in (positions, scores, flags, missing))
+        carried = [own.take(kept) for own in carried]
+    else:
+        files = np.repeat(owners, lengths) if len(names) > 1 else _zeros(len(scores))
     unscored = np.isnan(scores)
     columns = [
         pa.DictionaryArray.from_arrays(files, pa.array(list(names), pa.string()), safe=False),
-        positions_of(batches),
+        positions,
         pa.Array.from_buffers(
             pa.float64(), len(scores), [_bits(~unscored) if unscored.any() else None, pa.py_buffer(scores)]
         ),
         pa.Array.from_buffers(pa.bool_(), len(flags), [None, _bits(flags)]),
         missing,
-        *map(pa.chunked_array, zip(*(batch.carried for batch in batches), strict=True)),
+        *carried,
     ]
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _zeros(count: int) -> np.ndarray:
+    zeros = pooled((count,), "i4")
+    zeros.fill(0)
+    return zeros
 
 
 def _bits(flags: np.ndarray) -> pa.Buffer:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -113,6 +114,13 @@ def _carried(values: pa.Array, column: Column, piece: Piece) -> pa.Array:
             f"{piece.file.location} holds {values.type} in column {column.name!r}, which does not fit the "
             f"{column.type} of other files: {error}"
         ) from error
+
+
+def as_chunks(batches: Sequence[Batch], names: Sequence[str]) -> list[pa.RecordBatch]:
+    """The batches' features under these names. Small batches are joined, since each costs a model time per column."""
+    chunks = [pa.RecordBatch.from_arrays(batch.features, names) for batch in batches]
+    runs = [list(run) for _, run in groupby(chunks, lambda chunk: chunk.schema)]
+    return [pa.concat_batches(run) if len(run) > 1 else run[0] for run in runs]
 
 
 def positions_of(batches: Sequence[Batch]) -> np.ndarray:

@@ -1,0 +1,18 @@
+"""Writing only the flagged rows."""
+
+import pyarrow.compute as pc
+import pytest
+
+import gpuanom
+from tests.jobs.lakes import files_in, scores_in, trips, write
+
+
+@pytest.mark.parametrize("contamination", [0.05, 0])
+def test_only_flagged_rows_are_written_but_all_are_counted(contamination, tmp_path, device):
+    lake = write(tmp_path / "in", [trips(300, seed) for seed in range(3)], ["k=1/a", "k=1/b", "k=2/a"])
+    options = {"keep": "driver", "contamination": contamination, "params": {"n_estimators": 10}, "device": device}
+    whole = gpuanom.score(lake, tmp_path / "all", **options)
+    some = gpuanom.score(lake, tmp_path / "some", write="flagged", **options)
+    assert scores_in(tmp_path / "some") == scores_in(tmp_path / "all").filter(pc.field("is_anomaly"))
+    assert (some.rows, some.flagged, some.manifest["rows"]["written"]) == (900, whole.flagged, 900 * contamination)
+    assert files_in(tmp_path / "some")["top.parquet"] == files_in(tmp_path / "all")["top.parquet"]
