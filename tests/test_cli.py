@@ -45,9 +45,9 @@ def test_the_demo_finds_what_it_planted_and_spares_a_real_job(lake, tmp_path):
 
 
 def test_an_error_is_one_message(tmp_path):
-    (tmp_path / "a.csv").write_text("a,b\n1,2\n")
-    result = run("score", tmp_path / "a.csv", "-o", tmp_path / "out")
-    assert result.returncode == 1 and re.fullmatch(r"Error: .*a\.csv is a CSV file.*\n", result.stderr)
+    (tmp_path / "a.json").write_text("{}")
+    result = run("score", tmp_path / "a.json", "-o", tmp_path / "out")
+    assert result.returncode == 1 and re.fullmatch(r"Error: .*a\.json is a JSON file.*\n", result.stderr)
 
 
 def test_several_gpus_make_a_cluster_the_default(monkeypatch):

@@ -6,7 +6,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from gpuanom.core.names import match_name
+from gpuanom.core.names import as_names, match_name, matching
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text
 from gpuanom.jobs.executors.threads import Executor
@@ -15,7 +15,7 @@ from gpuanom.model.columns import Columns
 from gpuanom.model.fields import as_numbers, leaves
 from gpuanom.model.group_keys import GroupKey
 from gpuanom.model.options import FitOptions
-from gpuanom.model.roles import HEAD_ROWS, Choice
+from gpuanom.model.roles import HEAD_ROWS, Choice, is_scored
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, Piece
 from gpuanom.sources.reading import Reader
@@ -47,6 +47,11 @@ def read_sample(
 ) -> Sample:
     """Choose the columns and sample them. `size_for` gives the number of rows from the number of features."""
     choice = Choice(schema_of(dataset), _set_aside(dataset), options, partial(_read_head, dataset))
+    categorical = matching(
+        as_names(options.categorical) or (), list(dict.fromkeys([*dataset.columns, *choice.roles])), "`categorical`"
+    )
+    scored = [name for name, role in choice.roles.items() if is_scored(role) and name not in categorical]
+    dataset.require_clear(scored, "Fix the file, or name the column in `exclude` or `categorical`.")
     sample = None
     if choice.width:
         reader, size = Reader.of(dataset, choice.inputs, carried), (size_for or options.sample_size)(choice.width)
@@ -65,6 +70,7 @@ def find_columns(dataset: Dataset, model: TableModel) -> tuple[list[str], dict[s
     """The dataset's spellings of `model.inputs`, and the role of each of its columns."""
     inputs = [dataset.match(name, "The model") for name in model.inputs]
     _require_present(dataset, inputs)
+    dataset.require_clear([dataset.match(own.path[0], "The model") for own in model.columns.numbers], _REMEDY)
     _require_numbers(dataset, model.columns)
     folded = {name.casefold(): role for name, role in model.roles.items()}
     names = [field.name for field, _ in leaves(schema_of(dataset))]

@@ -56,7 +56,7 @@ def _sample_pieces(work: _Pass, pieces: list[Piece]) -> GroupSample:
     for batch in prefetched(batches) if thread_count() > 1 else batches:
         heartbeat(0)
         if len(batch.positions):
-            chunk, row_numbers = work.reader.chunk(batch), work.file_starts[batch.piece.file_index] + batch.positions
+            chunk, row_numbers = work.reader.chunk(batch), work.file_starts[batch.piece.file_index] + batch.ordinals
             groups.add(chunk, work.columns.number_matrix([chunk], CPU), row_numbers, work.seed)
     return groups
 

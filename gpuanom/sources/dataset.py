@@ -1,17 +1,18 @@
 """A dataset as its source describes it: the columns, and the row groups that a job must read."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import pyarrow as pa
 
 from gpuanom.core.names import match_name
+from gpuanom.core.threads import thread_count
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_number
 from gpuanom.sources.listing import Inputs, Listing, Request, SourceFile
@@ -41,15 +42,22 @@ class Dataset:
     def match(self, wanted: str, asked_by: str) -> str:
         return match_name(wanted, list(self.columns), asked_by)
 
+    def require_clear(self, names: Collection[str], remedy: str = "Fix the file.") -> None:
+        """Stop if one of these columns is text only because its source could not read all of it as numbers."""
+        for layout in dict.fromkeys(piece.layout for piece in self.row_groups):
+            for name in names if layout.doubts else ():
+                if doubt := layout.doubts.get(layout.spelling.get(name, "")):
+                    raise InputError(f"{doubt} {remedy}")
+
 
 def open_dataset(inputs: Inputs, storage_options: Mapping[str, Any] | None = None, where: str | None = None) -> Dataset:
     source, listing = open_source(Request(inputs, storage_options))
     condition = None if where is None else parse_where(where)
     keys = source.partition_columns(listing.files)
-    if condition:
-        keys = {name: _as_tested(key, listing.files, condition) for name, key in keys.items()}
     planner = _Planner(source, condition, keys)
-    threads = _LOCAL_THREADS if listing.files[0].location.is_local else _REMOTE_THREADS
+    threads = min(_LOCAL_THREADS, thread_count()) if listing.files[0].location.is_local else _REMOTE_THREADS
+    if source.reads_to_describe:
+        threads = thread_count()
     indices = range(len(listing.files))
     with ThreadPoolExecutor(threads) as pool:
         step = max(1, min(64, len(indices) // threads))
@@ -68,10 +76,13 @@ def open_dataset(inputs: Inputs, storage_options: Mapping[str, Any] | None = Non
     by_folded_name = {name.casefold(): name for name in columns}
     for key, column in keys.items():
         name = by_folded_name.get(key.casefold(), key)  # some writers store the key in the files as well
-        columns[name] = replace(columns.get(name, column), is_partition=True, tested_type=column.tested_type)
+        columns[name] = replace(columns.get(name, column), is_partition=True)
     if condition:
         condition = condition.renamed(lambda name: match_name(name, list(columns), "`where`"))
-    return Dataset(listing, list(file_rows), row_groups, columns, condition, source)
+    dataset = Dataset(listing, list(file_rows), row_groups, columns, condition, source)
+    if condition:
+        dataset.require_clear([own.column for own in condition.comparisons() if isinstance(own.value, Decimal)])
+    return dataset
 
 
 def joined(pieces: Sequence[Piece], most_rows: int) -> Iterator[Piece]:
@@ -87,24 +98,9 @@ def joined(pieces: Sequence[Piece], most_rows: int) -> Iterator[Piece]:
     yield run
 
 
-def partition_value(file: SourceFile, column: Column, for_where: bool = False) -> pa.Scalar:
-    kind = column.tested_type if for_where and column.tested_type else column.type
+def partition_value(file: SourceFile, column: Column) -> pa.Scalar:
     values = {key.casefold(): value for key, value in file.partition.items()}
-    return pa.scalar(values.get(column.name.casefold()), pa.string()).cast(kind)
-
-
-def _as_tested(key: Column, files: Sequence[SourceFile], where: Condition) -> Column:
-    """`month=01` is text, so that it keeps its zero, but the condition `month < 3` must still compare numbers."""
-    comparisons = [one for one in where.comparisons() if one.column.casefold() == key.name.casefold()]
-    if key.type != pa.string() or not comparisons:
-        return key
-    texts = pa.array(list({file.partition.get(key.name) for file in files}), pa.string())
-    for kind in (pa.string(), pa.int64(), pa.float64()):
-        with suppress(InputError, pa.ArrowInvalid):
-            for comparison in comparisons:
-                comparison.mask({comparison.column: texts.cast(kind)}.__getitem__)
-            return replace(key, tested_type=kind)
-    return key
+    return pa.scalar(values.get(column.name.casefold()), pa.string()).cast(column.type)
 
 
 class _Planner:
@@ -119,10 +115,12 @@ class _Planner:
         """The file's number of rows, and its row groups that `where` may match."""
         if self._where and not self._where.might_match(partial(self._partition_bounds, file)):
             return None, []
+        file = self._source.prepare(file)
         schema, groups = self._source.describe(file)
+        starts = [0, *accumulate(group.n_rows for group in groups)]
         layout = self._layout(schema, file)
-        return sum(group.n_rows for group in groups), [
-            Piece(index, file, layout, range(at, at + 1), group.first_row, group.n_rows)
+        return starts[-1], [
+            Piece(index, file, layout, range(at, at + 1), group.first_row, group.n_rows, starts[at])
             for at, group in enumerate(groups)
             if group.n_rows and (not self._where or self._where.might_match(partial(self._bounds, file, layout, group)))
         ]
@@ -139,7 +137,7 @@ class _Planner:
     def _partition_bounds(self, file: SourceFile, name: str) -> pa.Array | None:
         if name.casefold() not in map(str.casefold, file.partition):
             return None
-        return pa.repeat(partition_value(file, self._keys[name.casefold()], for_where=True), 2)
+        return pa.repeat(partition_value(file, self._keys[name.casefold()]), 2)
 
     def _bounds(self, file: SourceFile, layout: Layout, group: RowGroup, name: str) -> pa.Array | None:
         matches = [stored for stored in layout.schema.names if stored.casefold() == name.casefold()]

@@ -82,7 +82,7 @@ class Request:
     def locations(self) -> list[Location]:
         urls = self.inputs if isinstance(self.inputs, Sequence) and not isinstance(self.inputs, str) else [self.inputs]
         if not urls or not all(isinstance(url, str | os.PathLike) and os.fspath(url) for url in urls):
-            raise InputError("The input must be the path or URL of Parquet data, or a list of them.")
+            raise InputError("The input must be a path, a URL, a list of them, or a data frame.")
         locations = [Location.of(url, self.storage_options) for url in urls]
         if any(location.fs != locations[0].fs for location in locations):
             raise InputError("All inputs must be on one file system.")
@@ -112,7 +112,7 @@ class Request:
                 skipped[name] = reason
         if not files:
             inputs = ", ".join(map(str, self.locations))
-            raise InputError(f"No Parquet data in {inputs}: {len(skipped)} files, none with rows.")
+            raise InputError(f"No data in {inputs}: {len(skipped)} files, none with rows.")
         return Listing(files, skipped, self.locations)
 
 

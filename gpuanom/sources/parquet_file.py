@@ -21,7 +21,7 @@ _MAGIC = {
     b"SQLite": "an SQLite database",
     b"version https://git-lfs": "a Git LFS pointer",
 }
-_SUFFIXES = {".csv": "a CSV file", ".tsv": "a TSV file", ".json": "a JSON file", ".jsonl": "a JSON Lines file"}
+_SUFFIXES = {".json": "a JSON file", ".jsonl": "a JSON Lines file"}
 
 
 @contextmanager

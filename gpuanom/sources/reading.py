@@ -26,6 +26,13 @@ class Batch(NamedTuple):
     positions: np.ndarray  # each row's position in its file
     features: list[pa.Array]  # in the file's own types, and text may be dictionary-encoded
     carried: list[pa.Array]  # in the dataset's types
+    rows_before: int = 0  # the file's rows before this batch, without deleted ones
+    mask: pa.Array | None = None  # which of the rows that were read `where` kept
+
+    @property
+    def ordinals(self) -> np.ndarray:
+        """The positions that the rows would have if the file had been written without its deleted rows."""
+        return self.rows_before + (np.arange(len(self.positions)) if self.mask is None else np.flatnonzero(self.mask))
 
 
 @dataclass(frozen=True)
@@ -75,28 +82,27 @@ class Reader:
         for positions, columns in self.source.read(
             piece, stored, batch_rows=self.batch_rows, categories=categories, use_threads=use_threads
         ):
-            yield self._batch(piece, {name: piece.layout.plain(name, columns[name]) for name in stored}, positions)
+            by_name = {name: piece.layout.plain(name, columns[name]) for name in stored}
+            yield self._batch(piece, by_name, positions, piece.rows_before + count)
             count += len(positions)
         if count != piece.n_rows:
             raise InputError(f"{piece.file.location} is damaged: {piece.n_rows:,} rows were expected, not {count:,}.")
 
-    def _batch(self, piece: Piece, by_name: dict[str, pa.Array], positions: np.ndarray) -> Batch:
+    def _batch(self, piece: Piece, by_name: dict[str, pa.Array], positions: np.ndarray, rows_before: int) -> Batch:
         column_of = partial(self._column, piece, by_name, len(positions))
         features = [_feature(column_of(column.name), column) for column in self.features]
         carried = [_carried(column_of(column.name), column, piece) for column in self.carried]
         if self.where is None:
-            return Batch(piece, positions, features, carried)
-        mask = self.where.mask(partial(column_of, for_where=True))
+            return Batch(piece, positions, features, carried, rows_before)
+        mask = self.where.mask(column_of)
         features, carried = ([array.filter(mask) for array in arrays] for arrays in (features, carried))
-        return Batch(piece, positions[mask.to_numpy(zero_copy_only=False)], features, carried)
+        return Batch(piece, positions[mask.to_numpy(zero_copy_only=False)], features, carried, rows_before, mask)
 
-    def _column(
-        self, piece: Piece, by_name: dict[str, pa.Array], count: int, name: str, for_where: bool = False
-    ) -> pa.Array:
+    def _column(self, piece: Piece, by_name: dict[str, pa.Array], count: int, name: str) -> pa.Array:
         if name in piece.layout.spelling:
             return by_name[piece.layout.spelling[name]]
         if self.columns[name].is_partition:
-            return pa.repeat(partition_value(piece.file, self.columns[name], for_where), count)
+            return pa.repeat(partition_value(piece.file, self.columns[name]), count)
         return pa.nulls(count)
 
 

@@ -1,11 +1,13 @@
 """The kinds of input that gpuanom reads."""
 
+from gpuanom.sources.csv import CsvSource
 from gpuanom.sources.listing import Listing, Request
 from gpuanom.sources.parquet import ParquetSource
 from gpuanom.sources.source import Source
 
 # They are asked in this order. Parquet comes last, because it accepts any files and explains those it cannot read.
 SOURCES: list[type[Source]] = [
+    CsvSource,
     ParquetSource,
 ]
 

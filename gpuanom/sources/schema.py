@@ -13,6 +13,7 @@ from gpuanom.inputs.periods import period_frequency, period_starts
 from gpuanom.inputs.views import type_without_views, without_views
 
 _DIGITS_OF_A_DOUBLE = 15
+DOUBT = b"gpuanom.doubt"  # in a field's metadata: why a column that looks like numbers is given as text
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class Layout:
     pandas_index: frozenset[str]
     periods: dict[str, str]  # the frequency of each pandas Period column
     converted: frozenset[str]  # the columns that `plain` changes
+    doubts: dict[str, str]
     spelling: dict[str, str] = field(default_factory=dict)  # from the dataset's name for a column to these files' name
 
     @classmethod
@@ -31,7 +33,8 @@ class Layout:
         kinds = {stored.name: type_without_views(stored.type) for stored in schema}
         kinds |= {name: period_starts(pa.array([], pa.int64()), frequency).type for name, frequency in periods.items()}
         converted = frozenset(stored.name for stored in schema if kinds[stored.name] != stored.type)
-        return cls(pa.schema(kinds), pandas_index(schema), periods, converted)
+        doubts = {stored.name: stored.metadata[DOUBT].decode() for stored in schema if DOUBT in (stored.metadata or ())}
+        return cls(pa.schema(kinds), pandas_index(schema), periods, converted, doubts)
 
     @cached_property
     def variable_width(self) -> dict[str, pa.DataType]:
@@ -59,7 +62,6 @@ class Column:
     is_pandas_index: bool = False
     is_partition: bool = False
     is_mixed: bool = False  # whether files disagree about its type
-    tested_type: pa.DataType | None = None  # for a partition key of text that `where` compares as numbers
 
 
 def pandas_index(schema: pa.Schema) -> frozenset[str]:

@@ -33,6 +33,7 @@ class Piece:
     groups: range  # indices into the list that `Source.describe` returned
     first_row: int
     n_rows: int
+    rows_before: int = 0  # in the file, without deleted ones
 
 
 class Rows(NamedTuple):
@@ -50,17 +51,22 @@ class Source(ABC):
     its deleted rows, belongs in a subclass of `SourceFile`, which travels with the file's pieces.
     """
 
+    reads_to_describe = False  # whether describing a file reads all of it, and so needs a core
+
     @classmethod
     @abstractmethod
     def open(cls, request: Request) -> tuple[Self, Listing] | None:
         """The source and its files, or None if the input is of another kind. A table pins its snapshot here."""
 
+    def prepare(self, file: SourceFile) -> SourceFile:
+        """The file as `describe` and `read` get it. Work here is skipped for a partition that `where` rules out."""
+        return file
+
     @abstractmethod
     def describe(self, file: SourceFile) -> tuple[pa.Schema, list[RowGroup]]:
         """The file's columns, under the names that users know, and its row groups.
 
-        It is called once per file, unless `where` rules out the file's partition. A format without a footer counts
-        its rows here.
+        It is called once per file, unless `where` rules out the file's partition.
         """
 
     @abstractmethod

@@ -1,0 +1,223 @@
+"""Opens one CSV file in DuckDB, which works out its dialect and parses it."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import fsspec
+import pyarrow as pa
+
+from gpuanom.errors import InputError
+from gpuanom.sources.listing import SourceFile
+
+if TYPE_CHECKING:
+    import duckdb
+
+# DuckDB itself has no bzip2 or xz. Each of these raises an error for a truncated file.
+_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": lambda stream: pa.CompressedInputStream(stream, "zstd"),
+}
+_URL = (
+    "gpuanom://file"  # DuckDB never sees the real name, which it would take for a glob or a reason to use the network
+)
+_BLOCK_BYTES = 1 << 23
+_MOST_TITLE_LINES = 20
+_MADE_UP_NAME = re.compile(r"column\d+")
+
+
+class Dialect(NamedTuple):
+    """What DuckDB found in the first rows of a file."""
+
+    options: dict[str, object]  # for `read_csv`
+    types: dict[str, str]  # by the column's name
+    time_formats: dict[str, str | None]  # by type
+
+
+class CsvReader:
+    def __init__(self, file: SourceFile, connection: "duckdb.DuckDBPyConnection") -> None:
+        self.file, self._connection = file, connection
+
+    def select(self, what: str, options: Mapping[str, object], function: str = "read_csv") -> "duckdb.DuckDBPyRelation":
+        arguments = ", ".join(f"{name} = {sql_literal(value)}" for name, value in options.items())
+        return self._connection.sql(f"select {what} from {function}('{_URL}', {arguments})")
+
+    def dialect(self, missing: list[str]) -> Dialect:
+        """`missing` are the texts that say nothing about a column's type."""
+        first = found = self._sniff({"nullstr": missing})
+        # A spreadsheet pads a title with delimiters, so DuckDB takes it for a header whose names are mostly blank.
+        while found.options["header"] and _is_mostly_unnamed(found):
+            if (skip := int(str(found.options["skip"])) + 1) > _MOST_TITLE_LINES:
+                return first
+            found = self._sniff({"nullstr": missing, "skip": skip, "delim": found.options["delim"]})
+        if found is not first and not found.options["header"]:
+            found = first
+        if (skip := int(str(found.options["skip"]))) > (_MOST_TITLE_LINES if found.options["header"] else 0):
+            raise InputError(
+                f"{self.file.location}, line {skip + 1}: the rows from here on have {len(found.types)} values, and "
+                "the lines above them do not. Fix the header, or put quotes around values that hold the delimiter."
+            )
+        return found
+
+    def first_unfit(self, options: Mapping[str, object], column: str) -> tuple[str, str] | None:
+        """The line and the text of the first value in `column` that does not have the type in `options`."""
+        import duckdb
+
+        try:
+            self.select(f"count({column})", options).fetchall()
+        except duckdb.ConversionException as error:
+            found = re.search(r'Line: (\d+).*Could not convert string "(.*?)" to \'', str(error), re.DOTALL)
+            return (found[1], found[2]) if found else None
+        return None
+
+    def _sniff(self, options: dict[str, object]) -> Dialect:
+        import duckdb
+
+        try:
+            found = self._sniff_once(options)
+        except duckdb.InvalidInputException:
+            found = None
+        if found is None or len(found.types) == 1:
+            # One malformed line makes DuckDB give up, or take whole lines for values. The strict read will name it.
+            lenient = self._sniff_once(options | {"ignore_errors": True})
+            return lenient if found is None or len(lenient.types) > 1 else found
+        return found
+
+    def _sniff_once(self, options: dict[str, object]) -> Dialect:
+        # Left to itself, DuckDB drops rows that start with #, and joins all the rows between two apostrophes.
+        fixed: dict[str, object] = {"quote": '"', "comment": "", "buffer_size": _BLOCK_BYTES}
+        wanted = "Delimiter, Escape, SkipRows, HasHeader, Columns, DateFormat, TimestampFormat"
+        ((delimiter, escape, skip, header, columns, dates, times),) = self.select(
+            wanted, fixed | options, "sniff_csv"
+        ).fetchall()
+        fixed |= {"delim": delimiter, "escape": escape if escape == "\\" else '"', "skip": skip, "header": header}
+        fixed |= {"auto_detect": False, "columns": {f"c{index}": "VARCHAR" for index in range(len(columns))}}
+        return Dialect(fixed, {own["name"]: own["type"] for own in columns}, {"DATE": dates, "TIMESTAMP": times})
+
+
+def _is_mostly_unnamed(dialect: Dialect) -> bool:
+    others = list(dialect.types)[1:]  # an index column has no name either
+    return 2 * sum(bool(_MADE_UP_NAME.fullmatch(name)) for name in others) > len(others)
+
+
+def sql_literal(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{sql_literal(key)}: {sql_literal(own)}" for key, own in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(sql_literal, value)) + "]"
+    return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value)
+
+
+@contextmanager
+def open_csv(file: SourceFile, text_bytes: int) -> Iterator[CsvReader]:
+    """Whatever goes wrong while the file is open is reported with its name."""
+    try:
+        import duckdb
+    except ImportError:
+        raise InputError(f"Reading {file.location} needs DuckDB. Install it with: pip install duckdb") from None
+    settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    # The text is one stream, so only this thread may read it. Nothing is cached, which keeps memory flat.
+    settings |= {"threads": 1, "async_threads": 0, "read_ahead_depth": 0}
+    settings |= {"enable_external_file_cache": False, "temp_directory": ""}
+    storage = _OneFile(file, text_bytes)
+    try:
+        with duckdb.connect(config=settings) as connection:
+            connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
+            connection.register_filesystem(storage)
+            yield CsvReader(file, connection)
+    except (duckdb.Error, OSError, pa.ArrowException) as error:
+        file.require_unchanged()  # a file that is being rewritten looks damaged
+        ours = InputError(f"{file.location}{_why_unreadable(str(error))}")
+        raise [*storage.failures, ours][0] from None
+
+
+def _why_unreadable(message: str) -> str:
+    line = re.search(r"CSV Error on Line: (\d+)", message)
+    place = f", line {line[1]}: " if line else " cannot be read as CSV: "
+    if "Invalid unicode" in message:
+        return f"{place}the text is not UTF-8. Save the file as UTF-8."
+    if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
+        amount = "more" if int(counts[2]) > int(counts[1]) else "fewer"
+        return f"{place}the row has {amount} values than the {counts[1]} of the other rows. Fix or remove the line."
+    if "unterminated quote" in message:
+        return f"{place}a quoted value does not end where it should. Fix the line."
+    if "sniffing" in message or "state machine" in message:
+        return f"{place}its delimiters, quotes or line endings are not consistent, or it is not UTF-8 text."
+    cause = re.sub(r"(?s).*Original Line:[^\n]*\n", "", message)
+    return place + cause.strip().splitlines()[0]
+
+
+class _OneFile(fsspec.AbstractFileSystem):
+    """Gives DuckDB one file's text, from any storage."""
+
+    protocol, cachable = "gpuanom", False
+
+    def __init__(self, file: SourceFile, text_bytes: int) -> None:
+        super().__init__()
+        self._file, self._text_bytes, self._opened = file, text_bytes, datetime.now(UTC)
+        self.failures: list[InputError] = []  # DuckDB would replace them with errors of its own
+
+    def info(self, path: str, **options: object) -> dict[str, object]:
+        return {"name": path, "type": "file", "size": self._text_bytes}
+
+    def modified(self, path: str) -> datetime:
+        return self._opened
+
+    def _open(self, path: str, mode: str = "rb", **options: object) -> "_Text":
+        return _Text(self._file, self.failures.append)
+
+
+def text_size(file: SourceFile) -> int:
+    """The number of bytes after decompression, which DuckDB must be told."""
+    if file.size and not _decompressor(file):
+        return file.size
+    with closing(_Text(file)) as text:
+        return text.seek(1 << 62)
+
+
+def _decompressor(file: SourceFile) -> Callable[[Any], Any] | None:
+    return _DECOMPRESSORS.get(file.name.rpartition(".")[2].split(" ")[0].lower())
+
+
+class _Text(io.RawIOBase):
+    """A file's bytes, decompressed. It seeks by reading, since DuckDB goes through a file from its start."""
+
+    def __init__(self, file: SourceFile, on_failure: Callable[[InputError], None] = lambda error: None) -> None:
+        self._file, self._on_failure, self._stack, self._position = file, on_failure, ExitStack(), 0
+        self._stream: Any = None
+
+    def read(self, size: int = -1) -> bytes:
+        location = self._file.location
+        try:
+            if self._stream is None:
+                raw = self._stack.enter_context(location.fs.open(location.path, "rb", block_size=_BLOCK_BYTES))
+                decompress = _decompressor(self._file)
+                self._stream = self._stack.enter_context(decompress(raw)) if decompress else raw
+            data = bytes(self._stream.read(size))
+        except Exception as error:  # each file system and each decompressor has errors of its own
+            self._on_failure(failure := InputError(f"{location} is damaged or out of reach: {location.explain(error)}"))
+            raise failure from None
+        self._position += len(data)
+        return data
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int, whence: int = 0) -> int:
+        if position < self._position:
+            self._stack.close()
+            self._stream, self._position = None, 0
+        while self._position < position and self.read(min(position - self._position, _BLOCK_BYTES)):
+            pass
+        return self._position
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,143 @@
+"""A CSV file gives the scores of the same rows in Parquet, or a message with the column and the line."""
+
+import bz2
+import datetime
+import gzip
+import lzma
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import gpuanom
+from gpuanom.errors import InputError
+from gpuanom.jobs import score, unit
+from gpuanom.sources.dataset import open_dataset
+from tests.jobs.lakes import FAST, changed, job, scores_in, thirds, trips, write
+from tests.sources.reading import batches, column
+
+TABLE = trips(300)
+TABLE = changed(TABLE, fare=pa.array(TABLE["fare"].to_numpy(), mask=np.arange(300) % 50 == 7))
+TABLE = changed(TABLE, distance=pa.array(TABLE["distance"].to_numpy() * 5))
+
+
+def text(table=TABLE, delimiter=",", missing="", number=str):
+    def cell(value):
+        return missing if value is None else value if isinstance(value, str) else number(value)
+
+    rows = [table.column_names, *(row.values() for row in table.to_pylist())]
+    return "".join(delimiter.join(map(cell, row)) + "\n" for row in rows)
+
+
+def saved(folder, content, name="a.csv"):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+def with_line(line, at=100):
+    lines = text().splitlines(keepends=True)
+    return "".join([*lines[: at - 1], line + "\n", *lines[at - 1 :]])
+
+
+COMPRESSED = {
+    "a.csv.gz": gzip.compress(text().encode()),
+    "a.csv.bz2": bz2.compress(text().encode()),
+    "a.csv.xz": lzma.compress(text().encode()),
+    "a.csv.zst": pa.compress(text().encode(), "zstd", asbytes=True),
+}
+FORMS = COMPRESSED | {
+    "it's [a]*.CSV": text(),
+    "tabs.tsv": text(delimiter="\t"),
+    "windows.csv": "\ufeff" + text(delimiter=";").replace("\n", "\r\n"),
+    "na.csv": text(missing="NA"),
+    "empty rows.csv": with_line("\n,,,") + ",,,\n\n",
+    "title.csv": "Trips in May\n\n" + text(),
+    "padded title.csv": "Trips in May,,,\n,,,\n" + text(),
+    "decimal commas.csv": text(delimiter=";", number=lambda value: str(value).replace(".", ",")),
+    "thousands.csv": text(number='"{:,}"'.format),
+    "german.csv": text(delimiter=";", number=lambda value: f"{value:,}".translate({44: ".", 46: ","})),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_holds_the_same_values(tmp_path, name):
+    read = batches(saved(tmp_path, FORMS[name], name), carried=TABLE.column_names)
+    assert pa.Table.from_batches(pa.record_batch(own.carried, TABLE.column_names) for own in read) == TABLE
+
+
+@pytest.mark.parametrize("options", [{"where": "seats > 2"}, {"by": "driver"}])
+def test_files_score_as_parquet_does_and_resume(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(unit, "FEWEST_UNIT_ROWS", 1)
+    for index, part in enumerate(thirds(TABLE)):
+        saved(tmp_path / "in", text(part).replace("\n", "\n,,,\n", 2), f"k={index}/a.csv")
+    with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
+        failing.setattr(score, "top_rows", lambda *_: 1 / 0)
+        job(tmp_path / "in", tmp_path / "got", **options)
+    result = gpuanom.score(tmp_path / "in", tmp_path / "got", **FAST | options)
+    expected = job(write(tmp_path / "clean", [TABLE]), tmp_path / "expected", **options)
+    assert result.manifest["units"] == {"all": 3, "resumed": 3}
+    assert scores_in(tmp_path / "got")["anomaly_score"] == expected["anomaly_score"]
+
+
+def test_source_row_counts_rows_as_pandas_does(tmp_path):
+    (batch,) = batches(saved(tmp_path, 'a,b\n1,"x\ny"\n\n2,z\n,\n3,z\n'), carried=["a"])
+    assert batch.positions.tolist() == [0, 1, 3]
+
+
+VALUES = [
+    (["01234", "12345"], ["01234", "12345"]),
+    (["NA", "ZA"], ["NA", "ZA"]),
+    (["'tis", "so", "dogs'"], ["'tis", "so", "dogs'"]),
+    (["#1", "b", "c"], ["#1", "b", "c"]),
+    (["1_2", "3_4"], ["1_2", "3_4"]),
+    (["123456789012345678901", "1"], ["123456789012345678901", "1"]),
+    (["9007199254740993", "NA"], [9007199254740993, None]),
+    (["TRUE", "false"], [True, False]),
+    (["13/02/2024", "01/02/2024"], [datetime.date(2024, 2, 13), datetime.date(2024, 2, 1)]),
+    (["03/02/2024", "01/02/2024"], ["03/02/2024", "01/02/2024"]),
+    (["1"] * 30_000 + ["1.5"], [1] * 30_000 + [1.5]),
+    ([""] * 30_000 + ["1.5"], [None] * 30_000 + [1.5]),
+]
+
+
+@pytest.mark.parametrize(("cells", "expected"), VALUES, ids=range(len(VALUES)))
+def test_values_keep_their_meaning(tmp_path, cells, expected):
+    assert column(saved(tmp_path, "v,n\n" + "".join(f"{cell},1\n" for cell in cells)), "v") == expected
+
+
+REFUSED = [
+    (with_line("1,12..5,2,bo"), r"line 100: the column 'fare' .* '12\.\.5', which is not a number"),
+    ("a,b\n" + "1.5,2\n" * 30_000 + "2.5,oops\n", "line 30002: the column 'b' .* 'oops'"),
+    ("a;b\n" + "1,234;2\n5,678;3\n" * 9, "line 2: the column 'a' .* decimals or thousands"),
+    ("a;b\n" + "1.234;2,5\n678;3\n" * 9, "line 2: the column 'a' .* decimals or thousands"),
+    ("a,b\n" + "$5.10,2\n$7.25,3\n" * 9, r"line 2: the column 'a' .* '\$5.10'"),
+    (with_line("1,2"), "line 100: the row has fewer values"),
+    (with_line("1,2,3,bo,5"), "line 100: the row has more values"),
+    ("a\n1,5\n2,5\n3,25\n", "line 2: the rows from here on have 2 values"),
+    (with_line("1,2,3,Zoë").encode("latin-1"), "line 100: the text is not UTF-8"),
+    ("a,b\n", "no rows"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), REFUSED, ids=range(len(REFUSED)))
+def test_what_is_unclear_is_refused_before_anything_is_written(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        job(saved(tmp_path, content), tmp_path / "out")
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_an_unclear_column_stops_only_the_jobs_that_need_its_numbers(tmp_path):
+    path = saved(tmp_path, with_line("1,oops,2,bo"))
+    assert "fare" not in gpuanom.fit(path, exclude="fare").features
+    assert gpuanom.fit(path, categorical="fare").roles["fare"] == "scored as a category"
+    with pytest.raises(InputError, match="line 100"):
+        job(path, tmp_path / "out", model=gpuanom.fit(write(tmp_path / "clean", [TABLE])))
+    with pytest.raises(InputError, match="line 100"):
+        open_dataset(path, where="fare > 3")
+
+
+@pytest.mark.parametrize("name", COMPRESSED)
+def test_a_truncated_archive_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match="is damaged"):
+        open_dataset(saved(tmp_path, COMPRESSED[name][:-9], name))
