@@ -245,7 +245,7 @@ def _category_change(counts: _Counts, level_rows: np.ndarray, extremes: np.ndarr
         if share.has_risen():
             message = f"{every} is the same. That value was in {percent(share.fitted)} of the rows when fitted."
             return _Change("constant", share, message)
-    common = min(np.count_nonzero(level_rows >= _FEWEST_LEVEL_ROWS), POOLED_CODE - 2)
+    common = min(int(np.count_nonzero(level_rows >= _FEWEST_LEVEL_ROWS)), POOLED_CODE - 2)
     fitted, now = (
         np.append(own[1 : common + 1], own[0] + own[common + 1 :].sum()) for own in (present.fitted, present.now)
     )

@@ -77,7 +77,6 @@ def describe_job(
         "model": describe_model(model),
         "columns": roles,
         "checks": checks,
-        "moved_columns": [],
         "devices": sorted(tally.devices),
         "thread_seconds": rounded(tally.seconds),
         "skipped_files": dataset.listing.skipped,

@@ -90,7 +90,8 @@ def _bins_from_histogram(low: np.ndarray, high: np.ndarray, shares: np.ndarray) 
     cuts, cut_shares = np.full((len(low), CUTS), np.inf), np.zeros((len(low), CUTS + 1))
     most = np.where(high > low, high / 1024 - low / 1024, np.inf)
     first, last = low - np.minimum(ROUNDING * np.abs(low), most), high + np.minimum(ROUNDING * np.abs(high), most)
-    cuts[:, :-2] = np.column_stack([np.nextafter(first, -np.inf), under, last]).repeat(2, axis=1)
+    inner = np.where(stop > start, under, last[:, None])  # A constant column's values are all in the first bin.
+    cuts[:, :-2] = np.column_stack([np.nextafter(first, -np.inf), inner, last]).repeat(2, axis=1)
     inside = np.add.reduceat(shares[:, :BINS], np.append(0, edges), axis=1)
     cut_shares[:, :-2:2] = np.column_stack([shares[:, BELOW], inside, shares[:, ABOVE]])
     cut_shares[:, MISSING_BIN] = shares[:, MISSING]
