@@ -23,9 +23,10 @@ def plural(count: int, noun: str) -> str:
 
 def number(value: float, digits: int = VALUE_DIGITS) -> str:
     """Write `value` to `digits` significant digits, but keep every digit before the decimal point."""
-    if math.isinf(value):
-        return f"{value:+}"
-    return f"{value:.0f}" if 10.0**digits - 1 <= abs(value) < 1e15 else f"{value + 0.0:.{digits}g}"
+    text = "%.*g" % (digits, value + 0.0)  # noqa: UP031  # twice as fast as a nested format
+    if "e+" in text and abs(value) < 1e15:
+        return f"{value:.0f}"
+    return "+inf" if text == "inf" else text
 
 
 def percent(share: float) -> str:

@@ -15,9 +15,10 @@ from gpuanom.core.names import as_names
 from gpuanom.core.text import plural
 from gpuanom.device import CPU
 from gpuanom.errors import InputError
-from gpuanom.evaluation.labels import read_labels
+from gpuanom.evaluation.labels import Label, read_labels
 from gpuanom.evaluation.metrics import measure
-from gpuanom.evaluation.results import Evaluation, Run, Trial
+from gpuanom.evaluation.results import Evaluation
+from gpuanom.evaluation.trials import Run, Trial
 from gpuanom.jobs.columns import Sample, read_sample
 from gpuanom.jobs.executors.threads import Executor, limited_threads
 from gpuanom.jobs.groups import sample_groups
@@ -41,8 +42,8 @@ def evaluate(
     *,
     detectors: str | Sequence[str | Sequence[str]] | None = None,
     seeds: int = 3,
-    sweep: Mapping[str, Iterable[Any]] | None = None,
-    anomaly_value: Any = None,
+    sweep: Mapping[str, Iterable[object]] | None = None,
+    anomaly_value: Label | Sequence[Label] | None = None,
     recall: float = 0.8,
     max_rows: int | str | None = None,
     detector: str | Sequence[str] | None = None,
@@ -77,11 +78,12 @@ def evaluate(
     sweep : dict, optional
         One parameter, or `contamination`, `pca` or `reference_rows`, and the values to try.
     anomaly_value : value or list of values, optional
-        The labels that mark an anomaly. Needless for 1 beside 0, True beside False or -1 beside 1, if it is the rarer.
+        The labels that mark an anomaly. It is not needed if the labels are 1 and 0, True and False, or -1 and 1,
+        and the first of the pair is the rarer.
     recall : float, default=0.8
         The recall at which to give the precision.
     max_rows : int or "all", optional
-        A larger table is sampled. By default 262,144, and fewer if there are over 128 features.
+        The most rows to measure on; a larger table is sampled. By default 262,144, or fewer past 128 features.
     detector : str or list of str, optional
         One detector or one combination, as for `fit`, in place of `detectors`.
     params, columns, exclude, categorical, by, contamination, seed, reference_rows, pca : optional
@@ -114,7 +116,9 @@ def evaluate(
     entries = [detector] if detector and not detectors else [detectors] if isinstance(detectors, str) else detectors
     plan = _plan([",".join(as_names(entry) or ()) for entry in entries or ()], given, sweep or {})
     shared = plan[0][0]
-    anomalous = anomaly_value if anomaly_value is None or isinstance(anomaly_value, list | tuple) else [anomaly_value]
+    anomalous: Any = (
+        anomaly_value if anomaly_value is None or isinstance(anomaly_value, list | tuple) else [anomaly_value]
+    )
     with limited_threads(threads, params), Progress.of(progress) as shown:
         shown.stage("Reading")
         table = _Labelled.read(open_dataset(inputs, storage_options, where), label, anomalous, shared, max_rows)
@@ -130,9 +134,9 @@ def evaluate(
 
 
 def _plan(
-    chosen: list[str], given: dict[str, Any], sweep: Mapping[str, Iterable[Any]]
+    chosen: list[str], given: dict[str, Any], sweep: Mapping[str, Iterable[object]]
 ) -> list[tuple[FitOptions, dict[str, Any]]]:
-    """The options of each trial, all checked before any row is read, and its part in the sweep."""
+    """Each trial's options and its swept value. All options are checked before any row is read."""
     if len(sweep) > 1:
         raise InputError(f"`sweep` takes one parameter at a time, not {' and '.join(sweep)}.")
     lists = {name: values for name, values in sweep.items() if np.iterable(values) and not isinstance(values, str)}
@@ -156,7 +160,7 @@ def _plan(
     return plan
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -172,7 +176,12 @@ class _Labelled:
 
     @classmethod
     def read(
-        cls, dataset: Dataset, label: str, anomalous: Sequence[Any] | None, options: FitOptions, max_rows: Any
+        cls,
+        dataset: Dataset,
+        label: str,
+        anomalous: Sequence[Label] | None,
+        options: FitOptions,
+        max_rows: int | str | None,
     ) -> "_Labelled":
         label = dataset.match(label, "`label`")
         for option in ("columns", "categorical", "by"):
@@ -223,7 +232,7 @@ class _Labelled:
     def _scores(
         self, chunks: list[pa.RecordBatch], options: FitOptions, size: int | None, device: str
     ) -> tuple[np.ndarray, float]:
-        """A job's own, so a neighbour detector leaves each row out of its own neighbourhood."""
+        """The scores and the threshold that a job would give, so no row counts as its own neighbour."""
         count = sum(map(len, chunks))
         sample = take_from_chunks(chunks, sample_positions(count, size, options.seed))
         model = TableModel.fit(

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +10,14 @@ import pyarrow.compute as pc
 from gpuanom.errors import InputError
 from gpuanom.inputs.text import as_texts
 
+Label = bool | int | float | str
+
 # For each customary pair of labels, the anomalous one. scikit-learn calls an outlier -1.
 _CUSTOMS = {frozenset(pair): pair[0] for pair in (("1", "0"), ("true", "false"), ("-1", "1"))}
 _MOST_NAMED = 6
 
 
-def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Any] | None) -> tuple[np.ndarray, np.ndarray]:
+def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Label] | None) -> tuple[np.ndarray, np.ndarray]:
     """Which rows have a label, and which of those are anomalies."""
     if pa.types.is_nested(column.type):
         raise InputError(f"The label column {name!r} holds {column.type}; it must hold numbers, booleans or text.")
@@ -40,7 +41,7 @@ def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Any] | N
 
 
 def _customary(counts: dict[str, int], holds: str) -> str:
-    """Only if custom and rarity agree: a wrong guess would turn every figure upside down."""
+    """The label that is anomalous by custom, if it is also the rarer. A wrong guess would invert every figure."""
     spellings = {value.casefold(): value for value in counts}
     value = spellings.get(_CUSTOMS.get(frozenset(spellings), "")) if len(counts) == 2 else None
     if value is None or 2 * counts[value] >= sum(counts.values()):
@@ -48,8 +49,8 @@ def _customary(counts: dict[str, int], holds: str) -> str:
     return value
 
 
-def _spelled(value: Any, kind: pa.DataType) -> str:
-    """As the column would spell it, so that 1.0 finds 1 and True finds true."""
+def _spelled(value: Label, kind: pa.DataType) -> str:
+    """`value` as the column would spell it, so that 1.0 finds 1 and True finds true."""
     for given in (str(value), value):
         with suppress(pa.ArrowException, OverflowError):
             return as_texts(pa.chunked_array([[given]]).cast(kind))[0] or ""

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,36 +10,7 @@ import pyarrow as pa
 from gpuanom.core.storage import Location
 from gpuanom.core.text import percent, plural
 from gpuanom.evaluation.metrics import Metrics
-
-FIGURES = (*Metrics._fields, "seconds")
-
-
-class Run(NamedTuple):
-    seed: int
-    metrics: Metrics
-    seconds: float  # to fit and to score
-    curve: np.ndarray
-
-
-class Trial(NamedTuple):
-    """A detector with one setting, over the seeds."""
-
-    detector: str
-    setting: dict[str, Any]  # the swept option and its value, or nothing
-    runs: list[Run]
-
-    @property
-    def name(self) -> str:
-        return " ".join([self.detector, *(f"{name}={value}" for name, value in self.setting.items())])
-
-    def mean(self, figure: str) -> float:
-        return float(np.mean(self._values(figure)))
-
-    def deviation(self, figure: str) -> float:
-        return float(np.std(self._values(figure), ddof=1)) if len(self.runs) > 1 else 0.0
-
-    def _values(self, figure: str) -> list[float]:
-        return [run.seconds if figure == "seconds" else getattr(run.metrics, figure) for run in self.runs]
+from gpuanom.evaluation.trials import FIGURES, Trial
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,16 +20,29 @@ class Evaluation:
     Attributes
     ----------
     summary : pyarrow.Table
-        A row for each detector and swept value: each figure's mean over the seeds, and its `_sd`.
+        One row per detector and swept value. It holds each figure's mean over the seeds, and its standard deviation in
+        a column whose name ends in `_sd`.
     runs : pyarrow.Table
-        A row for each seed as well.
+        One row per detector, swept value and seed.
     rows, anomalies : int
-        The labelled rows that were measured, and the anomalies among them.
+        The number of labelled rows that were measured, and of anomalies among them.
     features : list of str
+        The scored columns.
     recall : float
-        The one that `precision_at_recall` is taken at.
+        The recall at which `precision_at_recall` is taken.
     notes : list of str
         What a reader of the figures must know, such as that the rows are a sample.
+
+    Examples
+    --------
+    >>> import gpuanom, pandas as pd
+    >>> load = [value / 10 % 7 for value in range(495)] + [90.0, 91.0, 92.0, 93.0, 94.0]
+    >>> pd.DataFrame({"load": load, "broken": [value > 50 for value in load]}).to_parquet("pumps.parquet")
+    >>> evaluation = gpuanom.evaluate("pumps.parquet", "broken", detectors="iforest", seeds=2)
+    >>> evaluation.summary.select(["detector", "seeds", "auroc"]).to_pylist()
+    [{'detector': 'iforest', 'seeds': 2, 'auroc': 1.0}]
+    >>> evaluation.runs["seed"].to_pylist()
+    [0, 1]
     """
 
     trials: list[Trial]
@@ -70,6 +54,7 @@ class Evaluation:
 
     @property
     def summary(self) -> pa.Table:
+        """One row per detector and swept value."""
         return pa.Table.from_pylist(
             [
                 self._key(trial)
@@ -82,6 +67,7 @@ class Evaluation:
 
     @property
     def runs(self) -> pa.Table:
+        """One row per detector, swept value and seed."""
         return pa.Table.from_pylist(
             [
                 self._key(trial) | {"seed": run.seed} | run.metrics._asdict() | {"seconds": run.seconds}
@@ -91,12 +77,41 @@ class Evaluation:
         )
 
     def plot(self, path: str | os.PathLike[str], storage_options: dict[str, Any] | None = None) -> None:
-        """Draw the results into a .png, .svg or .pdf file or URL."""
+        """Draw bars and precision-recall curves, or after a sweep, the figures against the swept values.
+
+        Parameters
+        ----------
+        path : path or URL
+            The file to write. Its name must end in .png, .svg or .pdf.
+        storage_options : dict, optional
+            Passed to fsspec, to reach a URL.
+
+        Examples
+        --------
+        >>> import gpuanom, pandas as pd
+        >>> pd.DataFrame({"load": [1.0, 2.0, 4.0] * 33 + [90.0], "broken": [0] * 99 + [1]}).to_parquet("pumps.parquet")
+        >>> gpuanom.evaluate("pumps.parquet", "broken", detectors="iforest").plot("detectors.svg")
+        """
         from gpuanom.evaluation.plot import draw, picture_format
 
-        Location.of(path, storage_options).write(draw(self, picture_format(path)))
+        picture = draw(self.trials, self.anomalies / self.rows, self.recall, picture_format(path))
+        Location.of(path, storage_options).write(picture)
 
     def lines(self) -> list[str]:
+        """Write the results as text, as printing does.
+
+        Returns
+        -------
+        list of str
+            A line about the rows, the lines of the table of figures, and the notes.
+
+        Examples
+        --------
+        >>> import gpuanom, pandas as pd
+        >>> pd.DataFrame({"load": [1.0, 2.0, 4.0] * 33 + [90.0], "broken": [0] * 99 + [1]}).to_parquet("pumps.parquet")
+        >>> gpuanom.evaluate("pumps.parquet", "broken", detectors="iforest").lines()[0]
+        '100 rows, 1 feature; 1 labelled anomalous (1%).'
+        """
         headings = ["detector", "AUROC", "avg precision", "precision", "recall", f"P at R={self.recall:g}", "seconds"]
         table = [headings] + [
             [trial.name, *(_cell(trial, figure) for figure in Metrics._fields), f"{trial.mean('seconds'):.2f}"]
@@ -113,9 +128,9 @@ class Evaluation:
     def __repr__(self) -> str:
         return "\n".join(self.lines())
 
-    def _key(self, trial: Trial) -> dict[str, Any]:
-        """A sweep over numbers and words, such as bandwidths 0.1 and "scott", gives a column of text."""
-        key: dict[str, Any] = {"detector": trial.detector}
+    def _key(self, trial: Trial) -> dict[str, object]:
+        """The columns that name a trial. A sweep over numbers and words, such as 0.1 and "scott", gives text."""
+        key: dict[str, object] = {"detector": trial.detector}
         for name in {name for other in self.trials for name in other.setting}:
             swept = [other.setting[name] for other in self.trials if other.setting]
             is_uniform = any({type(value) for value in swept} <= kinds for kinds in ({int, float}, {bool}))

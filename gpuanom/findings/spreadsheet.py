@@ -4,6 +4,7 @@ import re
 from typing import IO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from gpuanom.core.text import visible
@@ -11,6 +12,7 @@ from gpuanom.inputs.text import as_texts
 
 # Spreadsheets skip blanks before a formula, and East Asian ones take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_MAYBE_UNSAFE = r"^[ =+\-@]|[^ -~]"  # a quick test on bytes, which most columns pass whole
 _AS_THEY_ARE = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
 
 
@@ -21,6 +23,11 @@ def write_csv(table: pa.Table, target: IO[bytes] | pa.NativeFile) -> None:
 
 def _cells(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     if any(test(column.type) for test in _AS_THEY_ARE):
+        return column
+    if (
+        column.type == pa.string()
+        and not pc.any(pc.match_substring_regex(column.cast(pa.binary()), _MAYBE_UNSAFE)).as_py()
+    ):
         return column
     texts = as_texts(column)
     if pa.types.is_duration(column.type):

@@ -104,7 +104,7 @@ def _looks_like_a_placeholder(reason: Reason, feature: Feature) -> bool:
     """Repeating is not enough: a file that is sent many times has the same size each time."""
     value, is_past_fence = reason.value, reason.fences_out > 1
     if value in (0, -1):
-        return is_past_fence
+        return is_past_fence and not feature.low <= value <= feature.high  # in the whole table, not only in a group
     # A placeholder in more than 5% of rows moves the fence and the usual range out to itself.
     is_outermost = is_past_fence or not feature.low < value < feature.high
     return is_outermost and (value in _INTEGER_LIMITS or bool(_NINES.fullmatch(f"{value:.7g}")))

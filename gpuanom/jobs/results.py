@@ -1,5 +1,8 @@
 """The files that a job writes beside its scores."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,6 +28,19 @@ def result_files(report: bool) -> list[str]:
     return [TOP_PARQUET, TOP_CSV] + [REPORT] * report
 
 
+@contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """100,000 top rows make a million small objects and no garbage. Scanning them again and again takes long."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_garbage_collection_paused()
 def write_results(
     folder: Location,
     dataset: Dataset,

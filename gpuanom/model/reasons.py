@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +36,7 @@ class Feature:
         has_whole_range = self.high - self.low >= 10 and self.low % 1 == self.high % 1 == self.median % 0.5 == 0
         self._is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind) or has_whole_range
         self._exact_digits = max(VALUE_DIGITS, self._digits)
+        self.span = cache(self._span)  # many rows share a group, and so a range
         # For a column of a few whole numbers, the share of the rows that hold each.
         self.codes = {
             code: share for code, share in zip(*profile.codes[index].tolist(), strict=True) if not math.isnan(code)
@@ -47,7 +48,7 @@ class Feature:
     def roughly(self, value: float) -> str:
         return self._write(value, self._digits)
 
-    def span(self, low: float, high: float) -> str:
+    def _span(self, low: float, high: float) -> str:
         """Write a range. A group's range is an estimate, so it is narrowed to values that the column can hold."""
         if not self.negative_share:
             low, high = max(low, 0.0), max(high, 0.0)

@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import matplotlib
+import pandas as pd
 import pytest
 
 import gpuanom
@@ -58,3 +59,19 @@ def test_dask_workflow(run):
     gpuanom.score("readings", "on-threads")
     for name in ("top.parquet", "top.csv"):
         assert Path("on-threads", name).read_bytes() == Path("readings-job", name).read_bytes()
+
+
+def test_fleet_sensors_and_the_recipe_for_rolling_windows(run):
+    alone, by_freezer, by_hour = numbers(r"hold (\d+) of", run("fleet_sensors"))
+    assert max(alone, by_freezer) <= 5 and by_hour == 30
+    assert "<polyline" in Path("freezers-job/report.html").read_text("utf-8")
+
+    readings = pd.read_parquet("freezers.parquet")
+    stuck = readings.index[(readings.freezer == 3) & readings.ts.between("2025-03-05 12:00", "2025-03-05 14:00")]
+    readings.loc[stuck, "temperature"] = readings.temperature[stuck[0]]
+    readings.to_parquet("freezers.parquet")
+    recipe = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "docs" / "groups.md").read_text("utf-8"), re.S)[-1]
+    exec(recipe, names := {})
+    top = names["result"].top.to_pandas()
+    top = top[(top.freezer == 3) & top.ts.isin(readings.ts[stuck]) & top.is_anomaly]
+    assert len(top) >= 8 and top.reasons.str.startswith("log_wobble = ").sum() >= 8

@@ -51,6 +51,15 @@ def test_a_large_value_that_repeats_is_not_called_an_error(tmp_path, rng):
     assert rows[10]["hint"].startswith("possible measurement error: volts is exactly 0 in 10 top rows")
 
 
+def test_a_zero_that_is_ordinary_in_other_groups_is_no_placeholder(tmp_path, rng):
+    minutes = np.where(np.arange(2000) % 2, rng.normal(40, 1, 2000), rng.integers(0, 3, 2000))
+    minutes[1:11:2] = 0
+    assert (
+        by_row(job(tmp_path, {"odd": np.arange(2000) % 2, "minute": minutes}, by="odd"))[1]["pattern"]
+        == "extreme minute"
+    )
+
+
 def test_scattered_values_of_a_category_are_one_pattern_and_a_frequent_one_is_named(tmp_path):
     services = [f"port{at}" for at in range(20)] + ["ftp"] * 12 + ["http", "smtp"] * 2000
     rows = by_row(job(tmp_path, {"service": services}))

@@ -48,6 +48,23 @@ def test_the_figures_are_those_of_a_job(tmp_path, path, detector):
     assert run["auroc"] > 0.8
 
 
+def test_a_combination_with_categories_and_groups_has_a_job_s_figures_and_a_plot(tmp_path, rng):
+    devices, is_fault = np.arange(2000) % 7, np.arange(2000) % 80 == 0
+    columns = {"device": devices, "load": 10.0 * devices + rng.normal(size=2000) + 10 * is_fault, "label": IS_ANOMALY}
+    columns["state"] = np.where(IS_ANOMALY & ~is_fault, "stalled", rng.choice(["on", "off"], 2000))
+    path, both = write(tmp_path / "in" / "data.parquet", columns), ["iforest", "knn"]
+    evaluation = evaluate(path, detectors=["iforest", both], by="device")
+    assert evaluation.features == ["load", "state"]
+    assert evaluation.summary["detector"].to_pylist() == ["iforest", "iforest,knn"]
+    scores = pq.read_table(job(tmp_path, detector=both, by="device", exclude="label").scores)["anomaly_score"]
+    assert evaluation.summary["auroc"][1].as_py() == pytest.approx(roc_auc_score(IS_ANOMALY, scores))
+    assert evaluation.summary["auroc"][0].as_py() > 0.99
+    for options in ({"by": "device", "exclude": "state"}, {"exclude": "device"}):
+        assert evaluate(path, **options).summary["auroc"][0].as_py() < 0.9
+    evaluation.plot(tmp_path / "plot.svg")
+    assert "iforest,knn" in (tmp_path / "plot.svg").read_text()
+
+
 def test_a_row_is_not_its_own_neighbour(path):
     assert evaluate(path, detectors="knn", params={"n_neighbors": 1}).summary["auroc"][0].as_py() > 0.8
 
