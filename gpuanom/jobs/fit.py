@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from gpuanom.errors import InputError
 from gpuanom.jobs.columns import read_sample
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
 from gpuanom.jobs.groups import sample_groups
 from gpuanom.model.options import FitOptions
 from gpuanom.model.table_model import TableModel
+from gpuanom.sources.dask_frames import DaskFrameSource, is_dask_frame
 from gpuanom.sources.dataset import Dataset, open_dataset
 from gpuanom.sources.listing import Inputs
 
@@ -39,8 +41,9 @@ def fit(
 
     Parameters
     ----------
-    inputs : path or URL, or a list of them
-        Parquet files, folders or globs.
+    inputs : path or URL, a list of them, or a data frame
+        Parquet or CSV files, folders or globs; a Delta or Iceberg table; or a pandas, Polars, Arrow, cuDF or Dask
+        frame.
     detector : {"iforest", "eif", "lof", "kde", "glosh", "knn"} or a list of them, default="iforest"
         What scores the number columns. With several, the one that a row surprises most counts.
     params : dict, optional
@@ -90,10 +93,27 @@ def fit(
     """
     options = FitOptions.of(locals())
     with limited_threads(threads, options.params):
-        dataset = open_dataset(inputs, storage_options, where)
+        if is_dask_frame(inputs):
+            return _fit_dask_frame(inputs, where, options, device, client, cluster)
+        dataset = open_dataset(inputs, storage_options, where, may_resume=False)
         with open_executor(client, cluster, device) as executor:
             executor.require_access(dataset.row_groups[0].file.location)
             return fit_dataset(dataset, options, executor.fitting_device(device), executor)
+
+
+def _fit_dask_frame(
+    frame: Inputs, where: str | None, options: FitOptions, device: str, client: "Client | None", cluster: str | None
+) -> TableModel:
+    import dask
+
+    from gpuanom.jobs.executors.partitions import PartitionExecutor
+
+    if cluster not in (None, "none"):
+        raise InputError("A Dask frame is computed by its own scheduler. Pass `client` in place of `cluster`.")
+    with dask.config.set({} if client is None else {"scheduler": client}):
+        dataset = open_dataset(frame, where=where, may_resume=False)
+        assert isinstance(dataset.source, DaskFrameSource)
+        return fit_dataset(dataset, options, device, PartitionExecutor(dataset.source))
 
 
 def fit_dataset(dataset: Dataset, options: FitOptions, device: str, executor: Executor) -> TableModel:

@@ -14,6 +14,7 @@ from gpuanom.jobs.executors.threads import Executor, heartbeat
 from gpuanom.model.columns import Columns
 from gpuanom.model.group_keys import GroupKey, nested_keys
 from gpuanom.model.group_sample import GroupSample, require_few_groups
+from gpuanom.sources.dask_frames import DaskFrameSource
 from gpuanom.sources.dataset import Dataset, Piece, joined
 from gpuanom.sources.reading import Reader
 
@@ -44,6 +45,8 @@ def sample_groups(dataset: Dataset, sample: Sample, seed: int, executor: Executo
     starts, key = np.cumsum(file_rows) - file_rows, keys(seed, _PRIORITIES, 0, 1)[0]
     work = _Pass(Reader.of(dataset, names), sample.columns, group_keys, starts, key)
     count = min(len(dataset.row_groups), max(_FEWEST_TASKS, dataset.n_rows // _TASK_ROWS))
+    if isinstance(dataset.source, DaskFrameSource):  # a task holds all of its partitions at once
+        count = len(dataset.row_groups)
     edges = [len(dataset.row_groups) * index // count for index in range(count + 1)]
     tasks = [list(joined(dataset.row_groups[start:stop], _PIECE_ROWS)) for start, stop in pairwise(edges)]
     merged = GroupSample(group_keys, len(numbers))

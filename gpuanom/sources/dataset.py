@@ -15,7 +15,7 @@ from gpuanom.core.names import match_name
 from gpuanom.core.threads import thread_count
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_number
-from gpuanom.sources.listing import Inputs, Listing, Request, SourceFile
+from gpuanom.sources.listing import Inputs, Listing, Request, Snapshot, SourceFile
 from gpuanom.sources.registry import open_source
 from gpuanom.sources.schema import Column, Layout, common_type, pandas_index, unify
 from gpuanom.sources.source import Piece, RowGroup, Source
@@ -50,8 +50,16 @@ class Dataset:
                     raise InputError(f"{doubt} {remedy}")
 
 
-def open_dataset(inputs: Inputs, storage_options: Mapping[str, Any] | None = None, where: str | None = None) -> Dataset:
-    source, listing = open_source(Request(inputs, storage_options))
+def open_dataset(
+    inputs: Inputs,
+    storage_options: Mapping[str, Any] | None = None,
+    where: str | None = None,
+    *,
+    may_resume: bool = True,
+    snapshot: Snapshot | None = None,
+) -> Dataset:
+    """A table is read at `snapshot` if that is one of its own, and otherwise as it is now."""
+    source, listing = open_source(Request(inputs, storage_options, may_resume, snapshot))
     condition = None if where is None else parse_where(where)
     keys = source.partition_columns(listing.files)
     planner = _Planner(source, condition, keys)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
+from narwhals.typing import IntoFrame
 
 from gpuanom.core.secrets import public_url
 from gpuanom.core.storage import Location, version_of
@@ -20,7 +21,8 @@ from gpuanom.sources.tables import folders_above, table_format
 from gpuanom.sources.walking import Found, Walker
 
 Url: TypeAlias = str | os.PathLike[str]
-Inputs: TypeAlias = Url | Sequence[Url]
+Inputs: TypeAlias = Url | Sequence[Url] | IntoFrame
+Snapshot: TypeAlias = dict[str, str | int]  # a table's format, its identifier, and the version that is read
 
 _DOCUMENT = re.compile(r"(readme|license|licence|notice)(\.txt)?|.*\.(md|rst|crc)", re.IGNORECASE)
 
@@ -55,6 +57,7 @@ class Listing:
     files: list[SourceFile]
     skipped: dict[str, str]  # the reason for each file or folder that is not read
     inputs: list[Location]
+    snapshot: Snapshot | None = None  # for a Delta or Iceberg table
 
     def would_read(self, folder: Location, names: Sequence[str]) -> Location | None:
         """The input that would include any of `names` below `folder`, if they existed."""
@@ -77,6 +80,8 @@ class Request:
 
     inputs: Inputs
     storage_options: Mapping[str, Any] | None = None
+    may_resume: bool = True  # whether a later run must be able to tell that it has the same input
+    snapshot: Snapshot | None = None  # the one that an unfinished job began with
 
     @cached_property
     def locations(self) -> list[Location]:

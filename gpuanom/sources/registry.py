@@ -1,12 +1,16 @@
 """The kinds of input that gpuanom reads."""
 
 from gpuanom.sources.csv import CsvSource
+from gpuanom.sources.dask_frames import DaskFrameSource
+from gpuanom.sources.frames import FrameSource
 from gpuanom.sources.listing import Listing, Request
 from gpuanom.sources.parquet import ParquetSource
 from gpuanom.sources.source import Source
 
 # They are asked in this order. Parquet comes last, because it accepts any files and explains those it cannot read.
 SOURCES: list[type[Source]] = [
+    DaskFrameSource,
+    FrameSource,
     CsvSource,
     ParquetSource,
 ]
