@@ -168,7 +168,7 @@ def series_chart(series: Series, title: str, note: str) -> Chart:
     upper, lower = (points(series.times[corners], edge[corners]) for edge in (series.highs, series.lows))
     lines = [Line(upper + lower[::-1], "band"), Line(points(series.times, series.values), "series")]
     x_ticks = [Tick(place, series.write_time(first + place * (last - first))) for place in (0.17, 0.5, 0.83)]
-    y_ticks = [Tick((value - low) / (high - low), number(value)) for value in _round_numbers(low, high, 4)]
+    y_ticks = [Tick((value - low) / (high - low), number(value)) for value in _round_numbers(low, high, 5)]
     (dot,) = points(np.array([series.time]), np.array([series.value]))
     return Chart(title, [], x_ticks, y_ticks, note, lines=lines, dot=dot)
 

@@ -74,15 +74,20 @@ class Findings:
     def rows_to_plot(self, series_keys: np.ndarray, times: np.ndarray, most: int) -> dict[int, Reason]:
         """Among the first rows, whose series and times are given, a few that a finite number stands out in.
 
-        The first row of each group is preferred, and a column of a series is plotted only once.
+        The first row of each group is preferred. Two plots of one column of a series must be far apart in time.
         """
-        firsts = {group.rows[0] for group in self.groups}
-        chosen: dict[tuple[int, int], tuple[int, Reason]] = {}
-        for index in sorted(np.flatnonzero(np.isfinite(times)).tolist(), key=lambda index: index not in firsts):
-            reason = next(iter(self.rows[index].reasons), None)
-            if self.rows[index].is_flagged and reason and np.isfinite(reason.value):
-                chosen.setdefault((series_keys[index], reason.index), (index, reason))
-        return dict(sorted(list(chosen.values())[:most], key=lambda pair: pair[0]))
+        firsts, timed = {group.rows[0] for group in self.groups}, np.flatnonzero(np.isfinite(times)).tolist()
+        least_gap = np.ptp(times[timed]) / 10 if timed else 0
+        chosen: dict[int, Reason] = {}
+        for index in sorted(timed, key=lambda index: index not in firsts):
+            row = self.rows[index]
+            if len(chosen) == most or not (row.is_flagged and row.reasons and np.isfinite(row.reasons[0].value)):
+                continue
+            plot = series_keys[index], row.reasons[0].index
+            alike = [other for other, reason in chosen.items() if (series_keys[other], reason.index) == plot]
+            if all(abs(times[other] - times[index]) > least_gap for other in alike):
+                chosen[index] = row.reasons[0]
+        return dict(sorted(chosen.items()))
 
     def table(self) -> pa.Table:
         """The top rows with the columns `reasons`, `pattern` and `hint`."""

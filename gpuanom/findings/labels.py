@@ -18,12 +18,14 @@ def input_columns(top: pa.Table, manifest: Mapping[str, Any]) -> pa.RecordBatch:
     """The input's columns in a table of top rows, without the prefix that a name such as `rank` was given there."""
     own = top.select(range(top.column_names.index("source_row") + 1, top.num_columns))
     known = {part for name in manifest["columns"] for part in (name, name.partition(".")[0])}
-    names = []
-    for name in own.column_names:
-        spellings = [name]
-        while spellings[-1].startswith("input_"):
-            spellings.append(spellings[-1].removeprefix("input_"))
-        names.append(next((spelling for spelling in spellings if spelling in known), name))
+    renamed = known.difference(own.column_names)
+
+    def original(name: str) -> str:
+        if name in renamed or not name.startswith("input_"):
+            return name
+        return original(name.removeprefix("input_"))
+
+    names = [name if name in known or original(name) not in renamed else original(name) for name in own.column_names]
     return pa.record_batch([column.combine_chunks() for column in own.columns], names)
 
 

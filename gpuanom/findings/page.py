@@ -147,7 +147,10 @@ def _crowding(findings: Findings, n_flagged: int) -> Group | None:
 
 def _series_chart(own: RowSeries) -> Chart:
     title = f"#{own.row + 1}: {own.reason.name}" + f" for {own.label}" * bool(own.label)
-    return series_chart(own.series, title, f"At {own.series.write_time(own.series.time)}, {own.reason}.")
+    series = own.series
+    if own.reason.feature and not own.reason.feature.negative_share:  # as in the reason's own range
+        series = series._replace(lows=np.maximum(series.lows, 0), highs=np.maximum(series.highs, 0))
+    return series_chart(series, title, f"At {series.write_time(series.time)}, {own.reason}.")
 
 
 def _leading_features(counts: Counts, cited: Counter[int]) -> list[int]:

@@ -16,7 +16,7 @@ def identifying_fields(schema: pa.Schema, roles: Mapping[str, str], by: list[str
     identifiers, times = [], []
     for field, kind in leaves(schema):
         role, has_id_name = roles.get(field.name, ""), bool(_ID_NAME.fullmatch(field.path[-1]))
-        is_time_key = role == GROUP_KEY and field.name not in by
+        is_time_key = role == GROUP_KEY and field.name.casefold() not in map(str.casefold, by)
         if is_time_key or role == "a date or time" or (is_moment(kind) and not pa.types.is_duration(kind)):
             times.append(((not is_time_key, not pa.types.is_timestamp(kind)), field))
         elif role == GROUP_KEY:
