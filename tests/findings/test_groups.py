@@ -39,7 +39,7 @@ def test_a_large_group_s_evidence_outranks_a_small_group_s_luck(tmp_path, rng):
     text = Page(job(tmp_path, columns, model=model)).check().text
     listed = text.partition("group rows flagged share ")[2].partition("Scores")[0]
     assert listed.startswith("device = d1 2,000 5") and "d0" not in listed
-    assert "3 groups that the model knows" not in text and "never saw: 1,997 rows" in text
+    assert "4 groups that the model knows" in text and "never saw: 1,997 rows" in text
 
 
 @pytest.mark.parametrize("by", [["device", "hour(ts)"], ["device"]])
