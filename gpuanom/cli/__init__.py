@@ -32,7 +32,7 @@ def _options(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Find the anomalies in very large Parquet tables, on GPUs and CPUs."""
+    """Find the anomalies in very large tables, on GPUs and CPUs."""
     use_flags_of(context.command.commands[context.invoked_subcommand].params)  # type: ignore[attr-defined]
 
 

@@ -13,9 +13,7 @@ _FILES_SHOWN = 10
 
 
 def inspect(
-    inputs: Annotated[
-        list[str], Argument(metavar="INPUT...|FILE|OUT", help="Parquet data, a model or a job's output.")
-    ],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...|FILE|OUT", help="A table, a model or a job's output.")],
     where: o.Where = None,
     columns: o.Columns = None,
     exclude: o.Exclude = None,

@@ -6,16 +6,22 @@ rows from doing so.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypedDict
 
 import numpy as np
+import pyarrow as pa
 
-from gpuanom.core.text import percent
+from gpuanom.core.text import percent, shortened
+from gpuanom.inputs.arrow import stored_type
+from gpuanom.inputs.text import as_texts
 from gpuanom.jobs.census import POOLED_CODE
 from gpuanom.jobs.tally import Tally
 from gpuanom.model.batch import MISSING_CODE, UNSEEN_CODE
+from gpuanom.model.columns import Levels
+from gpuanom.model.fields import read_fields
 from gpuanom.model.quantile_bins import MISSING_BIN
 from gpuanom.model.reasons import Feature, number_features
 from gpuanom.model.stages.missing import MissingValues
@@ -33,6 +39,7 @@ _LEAST_FALL = 0.1
 # The rarer values of a category are pooled, since their fitted shares are mostly noise.
 _FEWEST_LEVEL_ROWS = 20
 _CHECKS_PER_COLUMN = 4
+_LONGEST_VALUE = 40
 
 
 class Check(TypedDict):
@@ -115,16 +122,23 @@ class _Counts:
         return self.now / self.now.sum() - self.fitted / self.fitted.sum()
 
 
-def check_columns(model: TableModel, tally: Tally, names: Sequence[str]) -> list[Check]:
-    """The changes in the tallied rows, largest first. `names` are the table's spellings of the model's features."""
+def check_columns(model: TableModel, tally: Tally, names: Sequence[str], examples: pa.RecordBatch) -> list[Check]:
+    """The changes in the tallied rows, largest first.
+
+    `names` are the table's spellings of the model's features. The model keeps only hashes of a category's values, so a
+    message can quote a value only if it is in `examples`, which holds the model's inputs for some of the rows.
+    """
+    changes = _changes(model, tally, names, examples) if tally.census.effective_rows else ()
     checks = [
         Check(column=name, kind=kind, message=message, fitted=round(share.fitted, 6), now=round(share.now, 6))
-        for name, (kind, share, message) in (_changes(model, tally, names) if tally.census.effective_rows else ())
+        for name, (kind, share, message) in changes
     ]
     return sorted(checks, key=lambda check: -abs(check["now"] - check["fitted"]))
 
 
-def _changes(model: TableModel, tally: Tally, names: Sequence[str]) -> Iterator[tuple[str, _Change]]:
+def _changes(
+    model: TableModel, tally: Tally, names: Sequence[str], examples: pa.RecordBatch
+) -> Iterator[tuple[str, _Change]]:
     census, groups, n_numbers = tally.census, model.groups, len(model.columns.numbers)
     needed = math.log(_CHECKS_PER_COLUMN * len(names) / FALSE_ALARM_RATE)
     every = "Every value" if census.is_complete else "Practically every value"
@@ -142,12 +156,13 @@ def _changes(model: TableModel, tally: Tally, names: Sequence[str]) -> Iterator[
                 continue
         if change:
             yield feature.name, change
-    for index, levels in enumerate(model.columns.levels):
+    categories = zip(model.columns.levels, read_fields(examples, model.columns.categories), strict=True)
+    for index, (levels, values) in enumerate(categories):
         at = n_numbers + index
         fitted = _fitted_codes(levels.counts, _fitted_missing(model, at), model.sample_rows)
         own = counts(fitted, census.normal_codes[index] + census.flagged_codes[index])
         yield from ((names[at], change) for change in _missing(own.share(MISSING_CODE)))
-        if change := _category_change(own, levels.counts, census.extremes[at], every):
+        if change := _category_change(own, levels.counts, census.extremes[at], partial(_quoted, levels, values), every):
             yield names[at], change
     if groups:
         rows, unseen = int(tally.groups[:, 1].sum()), tally.rows_in_unseen_groups(model)
@@ -233,17 +248,30 @@ def _fitted_codes(level_rows: np.ndarray, missing: int, n_rows: int) -> np.ndarr
     return counts
 
 
-def _category_change(counts: _Counts, level_rows: np.ndarray, extremes: np.ndarray, every: str) -> _Change | None:
+def _quoted(levels: Levels, values: pa.Array, code: int) -> str | None:
+    """The first of `values` that has this code, in quotes."""
+    found = values.take(np.flatnonzero(levels.codes(values) == code)[:1]).cast(stored_type(values.type))
+    return next((repr(shortened(text or "", _LONGEST_VALUE)) for text in as_texts(pa.chunked_array([found]))), None)
+
+
+def _category_change(
+    counts: _Counts, level_rows: np.ndarray, extremes: np.ndarray, quoted: Callable[[int], str | None], every: str
+) -> _Change | None:
     if not (present := counts.within(slice(UNSEEN_CODE, None))):
         return None
     if (share := present.share(0)).has_risen():
-        usual = f"{percent(share.fitted)} would be usual" if share.fitted else "new values were not expected"
-        return _Change("unseen", share, f"{percent(share.now)} of the values were never seen when fitted; {usual}.")
+        example = f", such as {text}" if (text := quoted(UNSEEN_CODE)) else ""
+        usual = f" About {percent(share.fitted)} would be usual." if share.fitted >= LEAST_RISE / ODDS_RATIO else ""
+        return _Change(
+            "unseen", share, f"{percent(share.now)} of the values were never seen when fitted{example}.{usual}"
+        )
     if extremes[0] == extremes[1] != UNSEEN_CODE:
         share = present.share(slice(None), len(level_rows))
         share = replace(share, fitted=float(level_rows[int(extremes[0]) - 2]) / share.fitted_rows)
         if share.has_risen():
-            message = f"{every} is the same. That value was in {percent(share.fitted)} of the rows when fitted."
+            message = (
+                f"{every} is {quoted(int(extremes[0])) or 'the same'}, against {percent(share.fitted)} when fitted."
+            )
             return _Change("constant", share, message)
     common = min(int(np.count_nonzero(level_rows >= _FEWEST_LEVEL_ROWS)), POOLED_CODE - 2)
     fitted, now = (
@@ -253,6 +281,10 @@ def _category_change(counts: _Counts, level_rows: np.ndarray, extremes: np.ndarr
     # The total variation distance, or else the one value that moved most, which takes fewer rows to show.
     for bins, choices in (pooled.gains > 0, 2.0 ** len(now)), (np.abs(pooled.gains).argmax(keepdims=True), len(now)):
         if (share := pooled.share(bins, choices)).has_moved:
+            place = int(np.abs(pooled.gains).argmax())
+            text = quoted(place + 2) if place < common else None
+            if text and (single := pooled.share(place, len(now))).has_moved:
+                return _Change.stating("shift", single, f"of the values are {text}")
             message = f"The mix of values has changed: some that made up {percent(share.fitted)} when fitted"
             return _Change("shift", share, f"{message} now make up {percent(share.now)}.")
     return None

@@ -17,6 +17,7 @@ from gpuanom.core.names import as_names, matching
 from gpuanom.core.storage import Location
 from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
+from gpuanom.findings.labels import input_columns
 from gpuanom.jobs.checks import Check, check_columns
 from gpuanom.jobs.columns import feature_names, find_columns
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
@@ -255,7 +256,10 @@ class _Job:
         self.shown.stage("Collecting the strangest rows")
         with timed(self.seconds, "top_rows"):
             top = top_rows(dataset, model, tally, executor)
-        checks = check_columns(model, tally, feature_names(dataset, model)) if "model" in self.identity else None
+        checks = None
+        if "model" in self.identity:
+            examples = input_columns(top, {"columns": roles}).select(inputs).rename_columns(model.inputs)
+            checks = check_columns(model, tally, feature_names(dataset, model), examples)
         manifest = describe_job(dataset, model, roles, work.only_flagged, tally, checks)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}

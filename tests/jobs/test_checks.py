@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from distributed import Client, LocalCluster
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,6 +23,7 @@ from gpuanom.jobs.output import Output
 from gpuanom.jobs.tally import Tally
 from gpuanom.model.profile import Profile
 from gpuanom.model.quantile_bins import CUTS, count_in_bins
+from tests.cluster.conftest import PRIVATE
 from tests.jobs.lakes import changed, thirds, trips, write
 
 SMALL = {"params": {"n_estimators": 5}}
@@ -58,10 +60,11 @@ def fitted(tmp_path_factory):
 
 def verdict(model, table, copies=1):
     """The checks on every row of `table`, as if it held this many copies of each."""
-    rows, every = model.encode(table.select(model.inputs).to_batches(), CPU), np.arange(len(table))
+    (chunk,) = table.select(model.inputs).combine_chunks().to_batches()
+    rows, every = model.encode([chunk], CPU), np.arange(len(table))
     census = Census.of(rows, model, every, copies, every, every[:0])
     tally = replace(Tally.empty([], model), census=replace(census, weights=np.full(2, copies * len(table))))
-    return check_columns(model, tally, model.features)
+    return check_columns(model, tally, model.features, chunk.slice(0, 100))
 
 
 def kinds(checks):
@@ -112,11 +115,23 @@ def with_some(values, share, value):
         ("fixed", lambda x: x * 2, "constant", "Every value is 0.2."),
         ("epoch", lambda x: x + 60, "range", "of the values are above 1700000099"),
         ("discount", lambda x: np.resize(x[x == x], len(x)), "missing", "0% of the values are missing, against 30%"),
-        ("shop", lambda x: np.char.upper(x.astype(str)), "unseen", "100% of the values were never seen"),
-        ("shop", lambda x: np.full(len(x), "c"), "constant", "Every value is the same."),
-        ("shop", lambda x: with_some(x, 0.5, "d"), "shift", "The mix of values has changed"),
+        (
+            "shop",
+            lambda x: np.char.upper(x.astype(str)),
+            "unseen",
+            "100% of the values were never seen when fitted, such as '",
+        ),
+        ("shop", lambda x: np.full(len(x), "c"), "constant", "Every value is 'c', against "),
+        ("shop", lambda x: with_some(x, 0.5, "d"), "shift", "of the values are 'd', against "),
+        ("shop", lambda x: np.resize(list("abcd"), len(x)), "shift", "25% of the values are 'a'"),
+        (
+            "shop",
+            lambda x: np.sort(np.resize(list("abcd"), len(x)))[::-1].copy(),
+            "shift",
+            "The mix of values has changed",
+        ),
         ("shop", lambda x: with_some(x, 0.5, None), "missing", "of the values are missing"),
-        ("product", lambda x: np.full(len(x), "p7"), "constant", "Every value is the same."),
+        ("product", lambda x: np.full(len(x), "p7"), "constant", "Every value is 'p7'"),
     ],
 )
 def test_a_change_is_named_with_its_column(fitted, column, change, kind, words):
@@ -175,6 +190,20 @@ def test_a_sample_neither_aliases_nor_misses_a_short_outage(tmp_path):
     assert (few.rows, kinds(few.checks)) == (50, [("other", "range")])
 
 
+def test_columns_keep_the_tables_own_names(tmp_path):
+    def table(rank):
+        return pa.table({"rank": np.resize(rank, 900), "order": [{"state": state} for state in np.resize(rank, 900)]})
+
+    model = gpuanom.fit(write(tmp_path / "old", [table(["low", "high"])]), **SMALL)
+    later = write(tmp_path / "in", [table(["`top`"]).rename_columns(["RANK", "Order"])])
+    checks = gpuanom.score(later, tmp_path / "out", model=model).checks
+    assert sorted(kinds(checks)) == [("Order.state", "unseen"), ("RANK", "unseen")]
+    assert {check["message"] for check in checks} == {
+        "100% of the values were never seen when fitted, such as '`top`'."
+    }
+    assert gpuanom.score(later, tmp_path / "bare", model=model, top=0).checks[0]["message"].endswith("when fitted.")
+
+
 def test_groups(tmp_path):
     def pumps(devices, factor=1.0):
         devices = np.resize(devices, 3000)
@@ -188,7 +217,7 @@ def test_groups(tmp_path):
     assert (check["column"], check["kind"], check["now"]) == ("device", "unseen_groups", 0.1)
 
 
-def test_the_verdict_is_the_same_on_any_threads_and_after_a_resume(tmp_path, monkeypatch):
+def test_the_verdict_is_the_same_on_threads_on_dask_and_after_a_resume(tmp_path, monkeypatch):
     model, later = gpuanom.fit(write(tmp_path / "old", [trips(5000)]), **SMALL), trips(210_000, 1)
     drivers = with_some(later["driver"].to_numpy(), 0.3, "dee")
     lake = write(tmp_path / "in", thirds(changed(later, fare=later["fare"].to_numpy() / 2, driver=pa.array(drivers))))
@@ -198,6 +227,8 @@ def test_the_verdict_is_the_same_on_any_threads_and_after_a_resume(tmp_path, mon
 
     expected = job("one", threads=1).checks
     assert kinds(expected) == [("fare", "shift"), ("driver", "unseen")] and job("two", threads=2).checks == expected
+    with LocalCluster(n_workers=2, processes=False, protocol="tcp", **PRIVATE) as cluster, Client(cluster) as client:
+        assert job("dask", client=client).checks == expected
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Output, "files", property(Mock(side_effect=KeyboardInterrupt)))  # just before the manifest
         job("resumed")
