@@ -71,6 +71,16 @@ def test_pandas_keeps_its_index_and_takes_nullable_columns():
     assert list(parts.columns) == NAMES and parts.index.equals(frame.index[:9])
 
 
+def test_pandas_sparse_columns():
+    dense = pd.DataFrame(X[:2000], columns=NAMES).assign(b=lambda frame: frame.b.mask(frame.b < 50))
+    dense = dense.astype({"c": "int64"}).assign(d=dense.d > 80)
+    kinds = {"a": pd.SparseDtype(float, 7), "b": "Sparse[float64]", "c": "Sparse[int64]", "d": "Sparse[bool]"}
+    sparse = dense.astype(kinds)
+    pd.testing.assert_series_equal(scores(sparse), scores(dense))
+    assert sparse.sparse.density < 1  # the caller's frame is still sparse
+    pd.testing.assert_series_equal(gpuanom.fit(sparse).anomaly_score(sparse), gpuanom.fit(dense).anomaly_score(dense))
+
+
 def test_arrow_in_chunks():
     result = scores(pa.concat_tables([arrow(X[:7]), arrow(X[7:7]), arrow(X).slice(7)]))
     assert isinstance(result, pa.ChunkedArray)

@@ -19,7 +19,21 @@ def as_frame(X: object) -> nw.DataFrame | None:
     frame = nw.from_native(X, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise InputError("X is a lazy frame. Collect it first, or score its Parquet files with gpuanom.score.")
-    return frame if isinstance(frame, nw.DataFrame) else None
+    if not isinstance(frame, nw.DataFrame):
+        return None
+    return _with_dense_columns(frame) if frame.implementation.is_pandas() else frame
+
+
+def _with_dense_columns(frame: nw.DataFrame) -> nw.DataFrame:
+    """Arrow has no counterpart of pandas' sparse columns. The caller's frame is left as it is."""
+    native, sparse_type = frame.to_native(), nw.get_native_namespace(frame).SparseDtype
+    sparse = [place for place, dtype in enumerate(native.dtypes) if isinstance(dtype, sparse_type)]
+    if not sparse:
+        return frame
+    dense = native.copy(deep=False)
+    for place in sparse:
+        dense.isetitem(place, np.asarray(native.iloc[:, place]))
+    return nw.from_native(dense)
 
 
 def feature_names(labels: Sequence[object]) -> list[str] | None:

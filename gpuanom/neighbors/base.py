@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
+from numbers import Real
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from sklearn.utils.metaestimators import available_if
 from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array, Data, Result
 from gpuanom.detector.base import Detector, like_input
-from gpuanom.detector.parameters import BOOLEAN, Constraints, check_product, one_of, whole_number
+from gpuanom.detector.parameters import BOOLEAN, Allowed, Constraints, check_product, one_of, whole_number
 from gpuanom.device import Device, Gpu, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, as_rows
@@ -22,11 +23,18 @@ from gpuanom.neighbors.search.nearest import ALGORITHMS, Neighbors, nearest
 from gpuanom.neighbors.search.space import METRICS, times_power_of_two
 
 # scikit-learn's other names for the same things.
-_METRIC_ALIASES = {"minkowski": "euclidean", "l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}
+_METRIC_ALIASES = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan", "infinity": "chebyshev"}
+_MINKOWSKI_METRICS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 _ALGORITHM_ALIASES = {"kd_tree": "tree", "ball_tree": "tree"}
 
 NEIGHBOR_COUNT = whole_number(1, 100_000)
-METRIC = one_of(*METRICS, *_METRIC_ALIASES)
+METRIC = one_of("minkowski", *METRICS, *_METRIC_ALIASES)
+NORM_METRIC = one_of("minkowski", *_MINKOWSKI_METRICS.values(), *_METRIC_ALIASES)
+POWER = Allowed("1, 2 or infinity", lambda power: isinstance(power, Real) and power in _MINKOWSKI_METRICS)
+METRIC_PARAMS = Allowed(
+    f"a dict that holds only a 'p' of {POWER.description}",
+    lambda given: isinstance(given, dict) and given.keys() <= {"p"} and POWER.contains(given.get("p", 2)),
+)
 
 _MOST_NEIGHBOR_PAIRS = 5_000_000_000  # a fit holds all of them, at 8 or 12 bytes each
 _EXPLAINING_NEIGHBORS = 20
@@ -128,7 +136,11 @@ class NeighborDetector(Detector):
 
     @property
     def _search_metric(self) -> str:
-        return _METRIC_ALIASES.get(self.metric, self.metric)
+        if self.metric != "minkowski":
+            return _METRIC_ALIASES.get(self.metric, self.metric)
+        # As in scikit-learn, `metric_params` overrides `p`. Not every detector has both.
+        given = {"p": getattr(self, "p", None) or 2} | (getattr(self, "metric_params", None) or {})
+        return _MINKOWSKI_METRICS[given["p"]]
 
     @property
     def _search_algorithm(self) -> str:

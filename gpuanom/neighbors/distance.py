@@ -4,10 +4,10 @@ from typing import ClassVar
 
 from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array
-from gpuanom.detector.parameters import Constraints, one_of
+from gpuanom.detector.parameters import NONE, Constraints, one_of
 from gpuanom.device import Device
 from gpuanom.inputs import Rows
-from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, stretched
+from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, POWER, NeighborDetector, stretched
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.nearest import nearest
 from gpuanom.neighbors.search.neighborhoods import row_distances
@@ -22,7 +22,7 @@ class NeighborDistance(NeighborDetector):
         The number of neighbours, at most 100,000.
     method : {"mean", "largest"}, default="mean"
         Whether the score is the mean or the largest of the distances.
-    metric : {"euclidean", "manhattan", "cosine"}, default="euclidean"
+    metric : {"minkowski", "euclidean", "manhattan", "chebyshev", "cosine"}, default="minkowski"
         The distance between rows. scikit-learn's other names for these are accepted too.
     algorithm : {"auto", "tree", "brute", "cuml", "kd_tree", "ball_tree"}, default="auto"
         How neighbours are found. All find the same ones, and the last two mean "tree".
@@ -35,6 +35,8 @@ class NeighborDistance(NeighborDetector):
         Where to fit and score.
     n_jobs : int, optional
         The number of CPU threads. The default is all cores.
+    p : {1, 2, inf}, default=2
+        The power of the "minkowski" metric: 1 is Manhattan, 2 is Euclidean and infinity is Chebyshev.
 
     Attributes
     ----------
@@ -64,6 +66,7 @@ class NeighborDistance(NeighborDetector):
         "n_neighbors": [NEIGHBOR_COUNT],
         "method": [one_of("mean", "largest")],
         "metric": [METRIC],
+        "p": [NONE, POWER],
     }
 
     n_neighbors: int
@@ -74,12 +77,13 @@ class NeighborDistance(NeighborDetector):
         n_neighbors: int = 20,
         *,
         method: str = "mean",
-        metric: str = "euclidean",
+        metric: str = "minkowski",
         algorithm: str = "auto",
         contamination: str | float = "auto",
         novelty: bool = False,
         device: str = "auto",
         n_jobs: int | None = None,
+        p: float | None = 2,
     ) -> None:
         self._set_parameters(locals())
 

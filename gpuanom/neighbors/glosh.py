@@ -9,7 +9,7 @@ from gpuanom.core.typing import Array
 from gpuanom.detector.parameters import NONE, Constraints, whole_number
 from gpuanom.device import Device
 from gpuanom.inputs import Rows
-from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, stretched
+from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, POWER, NeighborDetector, stretched
 from gpuanom.neighbors.clusters.hierarchy import ancestor_jumps, build_hierarchy, summarise
 from gpuanom.neighbors.clusters.spanning_tree import spanning_tree
 from gpuanom.neighbors.repeats import has_few_common_rows, needed_neighbors, neighborhood_radii
@@ -33,7 +33,7 @@ class GLOSH(NeighborDetector):
     min_samples : int, optional
         A row's core distance is the distance to this many other rows, at most 100,000. The default is
         `min_cluster_size`.
-    metric : {"euclidean", "manhattan", "cosine"}, default="euclidean"
+    metric : {"minkowski", "euclidean", "manhattan", "chebyshev", "cosine"}, default="minkowski"
         The distance between rows. scikit-learn's other names for these are accepted too.
     algorithm : {"auto", "tree", "brute", "cuml", "kd_tree", "ball_tree"}, default="auto"
         How neighbours are found. All find the same ones, and the last two mean "tree".
@@ -46,6 +46,8 @@ class GLOSH(NeighborDetector):
         Where to fit and score.
     n_jobs : int, optional
         The number of CPU threads. The default is all cores.
+    p : {1, 2, inf}, default=2
+        The power of the "minkowski" metric: 1 is Manhattan, 2 is Euclidean and infinity is Chebyshev.
 
     Attributes
     ----------
@@ -77,6 +79,7 @@ class GLOSH(NeighborDetector):
         "min_cluster_size": [whole_number(2)],
         "min_samples": [NONE, NEIGHBOR_COUNT],
         "metric": [METRIC],
+        "p": [NONE, POWER],
     }
 
     min_cluster_size: int
@@ -87,12 +90,13 @@ class GLOSH(NeighborDetector):
         min_cluster_size: int = 5,
         *,
         min_samples: int | None = None,
-        metric: str = "euclidean",
+        metric: str = "minkowski",
         algorithm: str = "auto",
         contamination: str | float = "auto",
         novelty: bool = False,
         device: str = "auto",
         n_jobs: int | None = None,
+        p: float | None = 2,
     ) -> None:
         self._set_parameters(locals())
 

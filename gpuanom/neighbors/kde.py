@@ -14,15 +14,24 @@ from gpuanom.detector.parameters import BOOLEAN, NONE, Constraints, number, one_
 from gpuanom.device import Device, to_host
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, is_dask
-from gpuanom.neighbors.base import NEIGHBOR_COUNT, NeighborDetector, check_neighbor_pairs, require_two_rows
+from gpuanom.neighbors.base import (
+    METRIC_PARAMS,
+    NEIGHBOR_COUNT,
+    NORM_METRIC,
+    NeighborDetector,
+    check_neighbor_pairs,
+    require_two_rows,
+)
 from gpuanom.neighbors.density.bandwidth import choose_bandwidth
 from gpuanom.neighbors.density.density import Density, own_log_density
-from gpuanom.neighbors.density.kernel_shapes import KERNELS, is_compact
+from gpuanom.neighbors.density.kernel_shapes import KERNELS, is_compact, random_offsets
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.space import sum_columns, times_power_of_two
 
 # Sums in float32 keep their accuracy for weights down to this share of the largest.
 _FLOAT32_WEIGHT_RANGE = 1e-15
+# Over more columns than this, the square of a Manhattan distance could overflow float32.
+_FLOAT32_MANHATTAN_COLUMNS = 128
 # In float64, even a new row at the very edge of a kernel scores less than this much above the fitted rows.
 _UNREACHED_MARGIN = 40
 
@@ -55,16 +64,17 @@ class KernelDensity(NeighborDetector):
         Where to fit and score.
     n_jobs : int, optional
         The number of CPU threads. The default is all cores.
-    metric : "euclidean", default="euclidean"
-        The only supported metric. "l2" and "minkowski" mean the same.
+    metric : {"euclidean", "manhattan", "chebyshev", "minkowski"}, default="euclidean"
+        The distance between rows. As in scikit-learn, every kernel is normalised for Euclidean distance, so under
+        another metric the log density is off by a constant.
     atol : float, default=0
         Accepted for compatibility with scikit-learn, and ignored: only `rtol` lets a sum skip rows.
     breadth_first : bool, default=True
         Accepted for compatibility with scikit-learn, and ignored.
     leaf_size : int, default=40
         Accepted for compatibility with scikit-learn, and ignored.
-    metric_params : None
-        Accepted for compatibility with scikit-learn. No supported metric has parameters.
+    metric_params : dict, optional
+        `{"p": ...}` gives the power of the "minkowski" metric: 1, 2 (the default) or infinity.
 
     Attributes
     ----------
@@ -96,11 +106,11 @@ class KernelDensity(NeighborDetector):
         "kernel": [one_of(*KERNELS)],
         "rtol": [number("at least 0 and below 1", lambda share: 0 <= share < 1)],
         "n_neighbors": [NONE, NEIGHBOR_COUNT],
-        "metric": [one_of("euclidean", "l2", "minkowski")],
+        "metric": [NORM_METRIC],
         "atol": [number("at least 0", lambda tolerance: tolerance >= 0)],
         "breadth_first": [BOOLEAN],
         "leaf_size": [whole_number(1)],
-        "metric_params": [NONE],
+        "metric_params": [NONE, METRIC_PARAMS],
     }
 
     bandwidth: float | str
@@ -124,7 +134,7 @@ class KernelDensity(NeighborDetector):
         atol: float = 0,
         breadth_first: bool = True,
         leaf_size: int = 40,
-        metric_params: None = None,
+        metric_params: dict[str, float] | None = None,
     ) -> None:
         self._set_parameters(locals())
 
@@ -210,10 +220,7 @@ class KernelDensity(NeighborDetector):
         random, index = check_random_state(random_state), self._index
         weights = index.repeats if self._weights is None else self._weights
         centers = index.points[random.choice(len(index), n_samples, p=weights / weights.sum())].astype(np.float64)
-        offsets = random.standard_normal(centers.shape)
-        if self._fitted_kernel == "tophat":  # uniform in the unit ball
-            radii = random.uniform(size=(n_samples, 1)) ** (1 / self.n_features_in_)
-            offsets *= radii / np.linalg.norm(offsets, axis=1, keepdims=True)
+        offsets = random_offsets(self._fitted_kernel, index.space.norm, centers.shape, random)
         return times_power_of_two(centers, -index.space.exponent, np) + self.bandwidth_ * offsets
 
     def _neighbors_asked(self) -> int:
@@ -223,9 +230,10 @@ class KernelDensity(NeighborDetector):
         require_two_rows(len(rows))
         X = rows.read(0, len(rows), device)
         # At the edge of a compact kernel, float32 would lose a row or most of its value.
-        precise = is_compact(self.kernel)
+        precise, metric = is_compact(self.kernel), self._search_metric
+        precise |= metric == "manhattan" and X.shape[1] > _FLOAT32_MANHATTAN_COLUMNS
         if weights is None:
-            self._index, positions = Index.build(X, "euclidean", device, precise)
+            self._index, positions = Index.build(X, metric, device, precise)
             self._weights: np.ndarray | None = None
             self._keep_scores(self._fit_points(rows, positions, device), positions, device)
             return
@@ -233,7 +241,7 @@ class KernelDensity(NeighborDetector):
         weights = weights if counted else weights / weights.max()
         kept = weights > 0
         precise |= weights[kept].min() < _FLOAT32_WEIGHT_RANGE * weights.max()
-        self._index, positions = Index.build(X[device.put(kept)], "euclidean", device, precise)
+        self._index, positions = Index.build(X[device.put(kept)], metric, device, precise)
         self._weights = np.bincount(to_host(positions), weights[kept])
         self._point_scores = device.get(self._fit_points(rows, positions, device, counted))
         self.training_scores_ = np.empty(len(rows))
@@ -301,7 +309,7 @@ class KernelDensity(NeighborDetector):
 
     def _restore(self, state: State) -> None:
         super()._restore(state)
-        state.require(self._index.space.metric == "euclidean", "metric")
+        state.require(self._index.space.metric != "cosine", "metric")
         self.bandwidth_, self._fitted_kernel = float(state.array("bandwidth", "f8", (1,))[0]), state.values["kernel"]
         state.require(0 < self.bandwidth_ < math.inf and self._fitted_kernel in KERNELS, "kernel or bandwidth")
         self._weights = state.array("weights", "f8", (len(self._index),)) if "weights" in state.arrays else None

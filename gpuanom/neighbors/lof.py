@@ -7,11 +7,19 @@ import numpy as np
 from gpuanom.core.model_file import State
 from gpuanom.core.threads import thread_limit
 from gpuanom.core.typing import Array, Data
-from gpuanom.detector.parameters import NONE, Constraints, number, whole_number
+from gpuanom.detector.parameters import NONE, Constraints, whole_number
 from gpuanom.device import Device, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, as_rows
-from gpuanom.neighbors.base import METRIC, NEIGHBOR_COUNT, NeighborDetector, check_neighbor_pairs, stretched
+from gpuanom.neighbors.base import (
+    METRIC,
+    METRIC_PARAMS,
+    NEIGHBOR_COUNT,
+    POWER,
+    NeighborDetector,
+    check_neighbor_pairs,
+    stretched,
+)
 from gpuanom.neighbors.nearest_rows import RowFinder
 from gpuanom.neighbors.repeats import has_few_common_rows, needed_neighbors, neighborhood_radii
 from gpuanom.neighbors.search.index import Index, Queries
@@ -30,8 +38,8 @@ class LocalOutlierFactor(NeighborDetector):
     ----------
     n_neighbors : int, default=20
         The number of neighbours, at most 100,000.
-    metric : {"minkowski", "euclidean", "manhattan", "cosine"}, default="minkowski"
-        The distance between rows. "minkowski" is Euclidean or Manhattan, according to `p`.
+    metric : {"minkowski", "euclidean", "manhattan", "chebyshev", "cosine"}, default="minkowski"
+        The distance between rows. scikit-learn's other names for these are accepted too.
     algorithm : {"auto", "tree", "brute", "cuml", "kd_tree", "ball_tree"}, default="auto"
         How neighbours are found. All find the same ones, and the last two mean "tree".
     contamination : "auto" or float, default="auto"
@@ -43,12 +51,12 @@ class LocalOutlierFactor(NeighborDetector):
         Where to fit and score.
     n_jobs : int, optional
         The number of CPU threads. The default is all cores.
-    p : {1, 2}, default=2
-        The power of the Minkowski metric: 1 is Manhattan and 2 is Euclidean.
+    p : {1, 2, inf}, default=2
+        The power of the "minkowski" metric: 1 is Manhattan, 2 is Euclidean and infinity is Chebyshev.
     leaf_size : int, default=30
         Accepted for compatibility with scikit-learn, and ignored.
-    metric_params : None
-        Accepted for compatibility with scikit-learn. No supported metric has parameters.
+    metric_params : dict, optional
+        As in scikit-learn, `{"p": ...}` here overrides `p`.
 
     Attributes
     ----------
@@ -81,12 +89,11 @@ class LocalOutlierFactor(NeighborDetector):
     _constraints: ClassVar[Constraints] = NeighborDetector._constraints | {
         "n_neighbors": [NEIGHBOR_COUNT],
         "metric": [METRIC],
-        "p": [number("1 or 2", lambda power: power in (1, 2))],
+        "p": [NONE, POWER],
         "leaf_size": [whole_number(1)],
-        "metric_params": [NONE],
+        "metric_params": [NONE, METRIC_PARAMS],
     }
 
-    p: float
     _row_points: np.ndarray | None  # each fitted row's position in the index
     n_neighbors: int
 
@@ -100,9 +107,9 @@ class LocalOutlierFactor(NeighborDetector):
         novelty: bool = False,
         device: str = "auto",
         n_jobs: int | None = None,
-        p: float = 2,
+        p: float | None = 2,
         leaf_size: int = 30,
-        metric_params: None = None,
+        metric_params: dict[str, float] | None = None,
     ) -> None:
         self._set_parameters(locals())
 
@@ -165,10 +172,6 @@ class LocalOutlierFactor(NeighborDetector):
                     )
             distances, numbers = map(choose_device("cuda").put, found) if rows.on_gpu else found
         return (distances, numbers) if return_distance else numbers
-
-    @property
-    def _search_metric(self) -> str:
-        return "manhattan" if (self.metric, self.p) == ("minkowski", 1) else super()._search_metric
 
     def _neighbors_asked(self) -> int:
         return int(self.n_neighbors)

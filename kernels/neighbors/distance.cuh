@@ -1,10 +1,12 @@
-// Distances in their reduced form: squared, or plain under MANHATTAN. Needs `real` and COLUMNS.
+// Distances in their reduced form: squared if NORM is EUCLIDEAN, and plain otherwise. Needs `real` and COLUMNS.
 //
 // A pair of points has the same distance, bit for bit, however it was found and on either device, so ties are
 // broken alike everywhere. For that, an EXACT distance rounds each square before adding it, as the CPU does.
 // A FUSED one takes a third fewer instructions, and serves for pruning and for kernels without an edge.
 //
 // Points and queries are packed 32 to a leaf, a column at a time: [leaf][column][32].
+
+enum Norm { EUCLIDEAN, MANHATTAN, CHEBYSHEV };  // numbered as in space.py
 
 constexpr int LEAF = 32, VECTOR = 16 / sizeof(real);
 constexpr unsigned WARP = ~0u;
@@ -44,7 +46,8 @@ __device__ __forceinline__ float rounded_square(float value) { return __fmul_rn(
 __device__ __forceinline__ double rounded_square(double value) { return __dmul_rn(value, value); }
 
 template <bool IS_EXACT> __device__ __forceinline__ real accumulate(real sum, real difference) {
-  if (MANHATTAN) return sum + fabs(difference);
+  if (NORM == MANHATTAN) return sum + fabs(difference);
+  if (NORM == CHEBYSHEV) return fmax(sum, fabs(difference));
   return IS_EXACT ? sum + rounded_square(difference) : fma(difference, difference, sum);
 }
 

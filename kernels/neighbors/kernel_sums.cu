@@ -9,6 +9,11 @@ enum Shape { GAUSSIAN, EXPONENTIAL, TOPHAT, EPANECHNIKOV, LINEAR, COSINE };
 constexpr bool COMPACT = SHAPE >= TOPHAT;
 constexpr int POINTS = sizeof(real) * ROWS <= 8 ? 32 : 16;
 
+// The kernels take squared distances under every norm.
+__device__ __forceinline__ real as_square(real reduced) {
+  return NORM == EUCLIDEAN ? reduced : rounded_square(reduced);
+}
+
 struct Sum {
   double total;
   real shift, bound;
@@ -31,6 +36,8 @@ struct Sums {
   }
 
   __device__ __forceinline__ void add(Sum& sum, int first, real (&falloffs)[POINTS]) const {
+    #pragma unroll
+    for (int point = 0; point < POINTS; point++) falloffs[point] = as_square(falloffs[point]);
     if (unsigned(sum.skip - first) < POINTS) {
       #pragma unroll
       for (int point = 0; point < POINTS; point++)
@@ -79,7 +86,7 @@ struct Sums {
     bool any = false;
     #pragma unroll
     for (int row = 0; row < ROWS; row++)
-      any |= sums[row].wanted = box_distance(boxes, node, queries[row]) <= sums[row].bound;
+      any |= sums[row].wanted = as_square(box_distance(boxes, node, queries[row])) <= sums[row].bound;
     return any;
   }
   __device__ __forceinline__ int first_child(int node) const { return 2 * node; }

@@ -132,7 +132,7 @@ class Work(NamedTuple):
     def may_overlap(self, stream):
         """Only the default stream and a blocking one wait for each other."""
         pair = self.stream, stream
-        is_ordered = self.stream is stream or (Stream.null in pair and not any(own.non_blocking for own in pair))
+        is_ordered = self.stream is stream or (stream.null in pair and not any(own.non_blocking for own in pair))
         return self.number > self.stream.finished and not is_ordered
 
 

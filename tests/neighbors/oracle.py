@@ -58,9 +58,9 @@ def lof(X, k, new=None, metric="euclidean"):
     return own * (inside / fitted).sum(axis=1) / inside.sum(axis=1)
 
 
-def log_density(X, bandwidth, kernel="gaussian", new=None, weights=None, k=None):
+def log_density(X, bandwidth, kernel="gaussian", new=None, weights=None, k=None, metric="euclidean"):
     """At the new rows, or at each row of X from the others."""
-    columns, matrix = X.shape[1], distances(X, new)
+    columns, matrix = X.shape[1], distances(X, new, metric)
     weights = np.ones(len(X)) if weights is None else weights
     if k is not None:
         matrix[matrix > np.sort(matrix, axis=1)[:, k - 1 : k]] = np.inf

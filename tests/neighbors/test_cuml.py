@@ -20,7 +20,7 @@ class StandIn:
     """cuML 26.10's brute-force `NearestNeighbors`: its signatures, its checks and its float32 expanded arithmetic."""
 
     def __init__(self, *, n_neighbors=5, algorithm="auto", metric="euclidean", output_type=None):
-        assert (algorithm, output_type) == ("brute", "cupy") and metric in ("euclidean", "manhattan")
+        assert (algorithm, output_type) == ("brute", "cupy") and metric in ("euclidean", "manhattan", "chebyshev")
         self.metric = metric
 
     def fit(self, X, y=None):
@@ -33,6 +33,8 @@ class StandIn:
         X, rows, put = to_host(X).astype("f4"), self.rows, choose_device("cuda").put
         if self.metric == "manhattan":
             matrix = np.abs(X[:, None] - rows).sum(axis=2)
+        elif self.metric == "chebyshev":
+            matrix = np.abs(X[:, None] - rows).max(axis=2)
         else:
             matrix = np.sqrt(np.maximum((X * X).sum(axis=1)[:, None] + (rows * rows).sum(axis=1) - 2 * X @ rows.T, 0))
         indices = np.argsort(matrix, axis=1)[:, :n_neighbors].copy()
@@ -66,7 +68,7 @@ def redone(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
 def test_a_large_offset_is_centred_away(gpu, redone, rng, metric):
     X, new = np.split(rng.normal(size=(340, 3)) + 1e4, [300])
     check(X, 8, gpu, algorithm="cuml", metric=metric)
@@ -74,7 +76,7 @@ def test_a_large_offset_is_centred_away(gpu, redone, rng, metric):
     assert redone == [0, 0]
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
 def test_rows_that_float32_cannot_rank_are_searched_again(gpu, redone, rng, metric):
     X = rng.normal(size=(300, 3))
     X[:100] += 1e8

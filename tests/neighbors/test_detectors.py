@@ -203,6 +203,16 @@ def test_wild_values_among_few_distinct_rows(kind, table, wild, device, rng):
     assert pickle.loads(pickle.dumps(detector.set_params(novelty=True))).predict(new).tolist() == [1, -1]
 
 
+@pytest.mark.parametrize("kind", DETECTORS)
+def test_minkowski_with_an_infinite_power_is_chebyshev(kind, rng, tmp_path):
+    X, new = np.split(oracle.clustered(rng, 200, 3), [150])
+    power = {"metric_params": {"p": np.inf}} if kind is KernelDensity else {"p": np.inf}
+    kind(metric="minkowski", novelty=True, **power).fit(X).save(tmp_path / "model")
+    scores = gpuanom.load(tmp_path / "model").anomaly_score(new)
+    np.testing.assert_array_equal(scores, kind(metric="chebyshev", novelty=True).fit(X).anomaly_score(new))
+    assert not np.allclose(scores, kind(novelty=True).fit(X).anomaly_score(new))
+
+
 @pytest.mark.parametrize("name", ["lof", "glosh"])
 def test_a_table_job_finds_the_500_among_ratings(name, rng, tmp_path):
     pd.DataFrame({"rating": [500, *rng.integers(1, 6, 1000)]}).to_parquet(tmp_path / "ratings.parquet")
@@ -216,9 +226,11 @@ def test_a_table_job_finds_the_500_among_ratings(name, rng, tmp_path):
     ("detector", "words"),
     [
         (LocalOutlierFactor(10**8), "n_neighbors.*1 to 100,000"),
-        (LocalOutlierFactor(metric="chebyshev"), "metric.*'chebyshev'"),
+        (LocalOutlierFactor(metric="haversine"), "metric.*'haversine'"),
         (LocalOutlierFactor(p=3), "'p' parameter"),
-        (KernelDensity(metric="manhattan"), "metric.*'manhattan'"),
+        (KernelDensity(metric="cosine"), "metric.*'cosine'"),
+        (KernelDensity(metric="minkowski", metric_params={"p": 3}), "metric_params.*1, 2 or infinity"),
+        (LocalOutlierFactor(metric_params={"w": [2.0]}), "metric_params.*'w'"),
         (KernelDensity(bandwidth=np.inf), "bandwidth"),
         (NeighborDistance(100_000), "80,000 rows times 80,000 neighbours.*`n_neighbors`"),
         (KernelDensity(n_neighbors=70_000), "`n_neighbors`"),

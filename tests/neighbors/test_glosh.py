@@ -25,7 +25,8 @@ def test_the_spanning_tree_is_minimal(place, rng, columns, dtype, min_samples):
 
 
 @pytest.mark.parametrize(
-    ("size", "min_samples", "metric"), [(5, 4, "euclidean"), (25, 2, "manhattan"), (2, 4, "euclidean")]
+    ("size", "min_samples", "metric"),
+    [(5, 4, "euclidean"), (25, 2, "manhattan"), (2, 4, "euclidean"), (5, 4, "chebyshev")],
 )
 def test_scores_follow_the_definition(device, rng, size, min_samples, metric):
     X, new = np.split(oracle.clustered(rng, 400, 3), [300])

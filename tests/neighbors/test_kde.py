@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -31,6 +35,59 @@ def test_log_density(device, rng, kernel, columns, dtype):
         detector = KernelDensity(bandwidth=0.6, kernel=kernel, device=device).fit(X, sample_weight=given_weights)
         within_bound(-detector.training_scores_, oracle.log_density(X, 0.6, kernel, weights=given_weights))
         within_bound(detector.score_samples(new), oracle.log_density(X, 0.6, kernel, new, given_weights))
+
+
+@pytest.mark.parametrize(
+    ("metric", "kernel", "columns", "dtype"),
+    [
+        ("manhattan", "gaussian", 3, "f4"),
+        ("manhattan", "linear", 3, "f8"),
+        ("chebyshev", "exponential", 3, "f8"),
+        ("chebyshev", "gaussian", 3, "f4"),
+    ],
+)
+def test_log_density_under_other_metrics(device, rng, metric, kernel, columns, dtype):
+    X, new = np.split(oracle.clustered(rng, 477, columns, dtype), [400])
+    new[:3] *= np.array([[30], [1e4], [1e25]], dtype)
+    options = {"bandwidth": 0.6, "kernel": kernel, "metric": metric}
+    detector = KernelDensity(**options, device=device).fit(X)
+    within_bound(-detector.training_scores_, oracle.log_density(X, **options))
+    within_bound(detector.score_samples(new), oracle.log_density(X, new=new, **options))
+    close(detector.score_samples(X[1:9]), neighbors.KernelDensity(**options).fit(X).score_samples(X[1:9]), 1e-5)
+
+
+def test_a_far_row_of_many_columns_has_a_manhattan_density(rng):
+    X, new = rng.random((40, 2000), "f4"), np.full((1, 2000), 6e7, "f4")
+    scores = KernelDensity(bandwidth=50, metric="manhattan", device="cpu").fit(X).score_samples(new)
+    close(scores, -((2000 * 6e7 / 50) ** 2) / 2, 1e-6)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "tophat"])
+@pytest.mark.parametrize(("metric", "power"), [("euclidean", 2), ("manhattan", 1), ("chebyshev", np.inf)])
+def test_samples_and_rules_follow_the_metric(rng, kernel, metric, power):
+    detector = KernelDensity(bandwidth=1, kernel=kernel, metric=metric).fit(np.zeros((2, 3)))
+    drawn = detector.sample(40_000, random_state=0)
+    # The reference weighs uniform points by the kernel itself.
+    points = rng.uniform(-1, 1, (400_000, 3)) * (5 if kernel == "gaussian" else 1)
+    radii = np.linalg.norm(points, power, axis=1)
+    weights = np.exp(-radii * radii / 2) if kernel == "gaussian" else radii < 1
+    deviation = np.average(points**2, axis=0, weights=weights).mean() ** 0.5
+    close(drawn.std(), deviation, 0.02)
+    close(np.linalg.norm(drawn, power, axis=1).mean(), np.average(radii, weights=weights), 0.02)
+    X = rng.normal(size=(1000, 3))
+    close(detector.set_params(bandwidth="scott").fit(X).bandwidth_ * deviation, X.std() * 1000 ** (-1 / 7), 0.02)
+
+
+def test_freshly_compiled_code_scores_as_cached_code_does(tmp_path):
+    program = """
+import numpy as np, gpuanom
+for columns in (4, 23):
+    X = np.random.default_rng(0).normal(size=(1000, columns))
+    print(gpuanom.KernelDensity(device="cpu").fit(X).training_scores_.tolist())
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    fresh, cached = (subprocess.check_output([sys.executable, "-c", program], env=environment) for _ in range(2))
+    assert list(tmp_path.rglob("kernel_sums*.nbc")) and fresh.split() == cached.split()
 
 
 @pytest.mark.parametrize(("columns", "bandwidth"), [(8, 0.06), (37, 0.2), (150, 0.3)])

@@ -9,7 +9,9 @@ from tests.neighbors import oracle
 from tests.neighbors.helpers import close
 
 
-@pytest.mark.parametrize(("metric", "shift"), [("euclidean", 0), ("euclidean", 1e6), ("manhattan", 0)])
+@pytest.mark.parametrize(
+    ("metric", "shift"), [("euclidean", 0), ("euclidean", 1e6), ("manhattan", 0), ("chebyshev", 0)]
+)
 def test_equals_scikit_learn(device, rng, metric, shift):
     X, new = np.split(oracle.clustered(rng, 700, 3), [600])
     options = {"n_neighbors": 8, "metric": metric, "novelty": True, "contamination": 0.05}
@@ -23,7 +25,14 @@ def test_equals_scikit_learn(device, rng, metric, shift):
 
 
 @pytest.mark.parametrize(
-    "options", [{"p": 1}, {"metric": "cityblock", "algorithm": "ball_tree"}, {"algorithm": "kd_tree", "leaf_size": 5}]
+    "options",
+    [
+        {"p": 1},
+        {"p": np.inf},
+        {"p": None, "metric_params": {"p": 1}},
+        {"metric": "cityblock", "algorithm": "ball_tree"},
+        {"algorithm": "kd_tree", "leaf_size": 5},
+    ],
 )
 def test_scikit_learns_arguments(rng, options):
     X = oracle.clustered(rng, 200, 3)
@@ -75,7 +84,7 @@ def test_a_query_too_far_to_square(device, rng, dtype, far):
     close(scores, [*oracle.nearest(X, 20, new[:2]).mean(axis=1), far], 1e-6)
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev", "cosine"])
 def test_kneighbors_equals_scikit_learns(device, rng, metric):
     X, new = np.split(oracle.clustered(rng, 200, 3), [150])
     ours = pickle.loads(pickle.dumps(LocalOutlierFactor(8, metric=metric, device=device).fit(X)))

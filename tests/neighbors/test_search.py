@@ -7,6 +7,7 @@ from gpuanom.device import CPU, to_host
 from gpuanom.neighbors.search import distinct
 from gpuanom.neighbors.search import nearest as search_module
 from gpuanom.neighbors.search.index import Index
+from gpuanom.neighbors.search.walk import box_distance
 from tests.conftest import IS_EMULATED
 from tests.neighbors import oracle
 from tests.neighbors.helpers import close, search
@@ -32,6 +33,9 @@ def check(X, k, place, new=None, **options):
         (400, 3, "f4", 97, "tree", "euclidean"),
         (1100, 3, "f8", 1024, "tree", "euclidean"),
         (300, 3, "f8", 7, "brute", "manhattan"),
+        (300, 3, "f8", 7, "brute", "chebyshev"),
+        (300, 3, "f8", 53, "tree", "chebyshev"),
+        (300, 37, "f4", 7, "auto", "chebyshev"),
         (300, 2, "f8", 7, "tree", "cosine"),
         (300, 2, "f8", 7, "brute", "cosine"),
         (300, 37, "f4", 7, "tree", "euclidean"),
@@ -92,6 +96,16 @@ def test_algorithms_agree_to_the_bit_despite_ties(place, rng):
     for algorithm in ("tree", "brute"):
         for actual, wanted in zip(search(X, 8, place, algorithm=algorithm), expected, strict=True):
             np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
+@pytest.mark.parametrize("columns", [1, 4, 7, 16, 23, 37])
+def test_a_box_distance_is_a_tight_lower_bound(rng, metric, columns):
+    index = Index.build(rng.normal(size=(20, columns)), metric, CPU)[0]
+    query = 3 * rng.normal(size=columns) * index.space.largest_coordinate
+    corner = np.clip(query, index.points.min(axis=0), index.points.max(axis=0))
+    exact = oracle.distances(corner[None], query[None], "sqeuclidean" if metric == "euclidean" else metric)[0, 0]
+    assert exact * (1 - 1e-5) <= box_distance(index.tree(CPU).boxes, 1, query, index.space.norm) <= exact
 
 
 def test_the_tree_depends_on_neither_device_nor_row_order(place, rng):

@@ -52,8 +52,8 @@ def spanning_tree(index: Index, cores: Array, neighbors: Array, device: Device) 
             *(*tree.walk_arguments, searching, padded_cores, node_cores),
             *(*_component_tables(components, device), bounds, floors, targets),
         )
-        macros, manhattan = tree.macros | {"bits": bits}, index.space.manhattan
-        launch(device, nearest_foreign, len(searching), *arguments, macros=macros, grain=256, manhattan=manhattan)
+        macros, norm = tree.macros | {"bits": bits}, index.space.norm
+        launch(device, nearest_foreign, len(searching), *arguments, macros=macros, grain=256, norm=norm)
         known, bounds = lightest(remaining)
         winners, sources = known[floors[known] == bounds[components[known]]], xp.empty(remaining, "i4")
         sources[components[winners]] = winners
@@ -115,7 +115,7 @@ def nearest_foreign(
     bounds: Array,
     floors: Array,
     targets: Array,
-    manhattan: bool,
+    norm: int,
 ) -> None:
     query, measured = np.empty(leaves.shape[1], leaves.dtype), np.empty(LEAF, leaves.dtype)
     for point in searching[start:stop]:
@@ -125,11 +125,11 @@ def nearest_foreign(
         node, pending = start_walk(first_leaf, point // LEAF)
         while node and floor < bound:
             foreign = node_components[node] != component and node_cores[node] < bound
-            if foreign and box_distance(boxes, node, query, manhattan) < bound:
+            if foreign and box_distance(boxes, node, query, norm) < bound:
                 if node < first_leaf:
-                    node, pending = descend(boxes, first_leaf, node, pending, query, manhattan)
+                    node, pending = descend(boxes, first_leaf, node, pending, query, norm)
                     continue
-                close = leaf_distances(leaves, node - first_leaf, query, manhattan, bound, measured)
+                close = leaf_distances(leaves, node - first_leaf, query, norm, bound, measured)
                 while close:
                     position = (node - first_leaf) * LEAF + lowest_bit(close)
                     close &= close - 1

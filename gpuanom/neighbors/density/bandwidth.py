@@ -29,7 +29,7 @@ def choose_bandwidth(rule: str, density: Density, weights: np.ndarray | None, si
     spread = _spread(index.points[positions].astype("f8"), shares)
     spread = spread or _spread(index.points.astype("f8"), np.ones(len(index)))
     factor = (size * (columns + 2) / 4 if rule == "silverman" else size) ** (-1 / (columns + 4))
-    bandwidth = spread * factor / standard_deviation(density.kernel, columns)
+    bandwidth = spread * factor / standard_deviation(density.kernel, columns, index.space.norm)
     if rule == "cv":
         bandwidth = _maximum_likelihood(density, weights, bandwidth, device)
     return _unscaled(bandwidth, density)

@@ -12,7 +12,7 @@ from gpuanom.neighbors.density.kernel_shapes import log_kernel, log_volume
 from gpuanom.neighbors.density.kernel_sums import log_sums
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.nearest import nearest
-from gpuanom.neighbors.search.space import sum_columns, times_power_of_two
+from gpuanom.neighbors.search.space import EUCLIDEAN, sum_columns, times_power_of_two
 from gpuanom.neighbors.search.tree import LEAF, padded
 
 
@@ -65,12 +65,12 @@ class Density:
 
         def through_tree(some: Queries) -> Array:
             weights = index.cached(device, "weights", lambda: padded(shares.astype(index.space.dtype), LEAF, 0, device))
-            return log_sums(index.tree(device), weights, some, self.kernel, bandwidth, self.rtol, device)
+            return log_sums(index, weights, some, self.kernel, bandwidth, self.rtol, device)
 
         def prepare() -> GaussianTiles | None:
             return GaussianTiles.if_quicker(index, shares, bandwidth, self.rtol, device)
 
-        if self.kernel != "gaussian":
+        if self.kernel != "gaussian" or index.space.norm != EUCLIDEAN:
             return through_tree(queries)
         tiles = prepare() if self.is_temporary else index.cached(device, ("gaussian", bandwidth, self.rtol), prepare)
         if tiles is None:

@@ -6,6 +6,7 @@ from types import ModuleType
 import numpy as np
 
 from gpuanom.core.typing import Array
+from gpuanom.neighbors.search.space import CHEBYSHEV, EUCLIDEAN, MANHATTAN
 
 # In the order of `Shape` in kernel_sums.cu.
 KERNELS = ("gaussian", "exponential", "tophat", "epanechnikov", "linear", "cosine")
@@ -31,14 +32,32 @@ def log_kernel(kernel: str, ratios: Array, xp: ModuleType) -> Array:
 
 
 def log_volume(kernel: str, columns: int) -> float:
-    """The log of the kernel's integral over space, at a bandwidth of 1."""
+    """The log of the kernel's integral over Euclidean space, at a bandwidth of 1."""
     log_sphere = math.log(2) + columns / 2 * math.log(math.pi) - math.lgamma(columns / 2)
     return log_sphere + _log_moment(kernel, columns - 1)
 
 
-def standard_deviation(kernel: str, columns: int) -> float:
+def standard_deviation(kernel: str, columns: int, norm: int = EUCLIDEAN) -> float:
     """Along one column, at a bandwidth of 1."""
-    return math.sqrt(math.exp(_log_moment(kernel, columns + 1) - _log_moment(kernel, columns - 1)) / columns)
+    # One over the mean square of a coordinate of a random vector of length 1.
+    divisor = {EUCLIDEAN: columns, MANHATTAN: columns * (columns + 1) / 2, CHEBYSHEV: 3 * columns / (columns + 2)}[norm]
+    return math.sqrt(math.exp(_log_moment(kernel, columns + 1) - _log_moment(kernel, columns - 1)) / divisor)
+
+
+def random_offsets(kernel: str, norm: int, shape: tuple[int, int], random: np.random.RandomState) -> np.ndarray:
+    """Rows drawn from the "gaussian" or the "tophat" kernel, at a bandwidth of 1. Each is a direction and a length."""
+    count, columns = shape
+    if norm == EUCLIDEAN:
+        directions, power = random.standard_normal(shape), 2.0
+    elif norm == MANHATTAN:
+        directions, power = random.laplace(size=shape), 1.0
+    else:
+        directions, power = random.uniform(-1, 1, shape), math.inf
+    if kernel == "gaussian":
+        lengths = np.sqrt(random.chisquare(columns, (count, 1)))
+    else:
+        lengths = random.uniform(size=(count, 1)) ** (1 / columns)
+    return directions * (lengths / np.linalg.norm(directions, power, axis=1, keepdims=True))
 
 
 def _log_moment(kernel: str, power: int) -> float:

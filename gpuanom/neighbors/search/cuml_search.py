@@ -15,6 +15,7 @@ from gpuanom.device import Device, Gpu
 from gpuanom.errors import DeviceError
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.rounding import Rounding
+from gpuanom.neighbors.search.space import EUCLIDEAN
 
 _SPARE_CANDIDATES = 12
 _THREADS = 128
@@ -50,12 +51,12 @@ def search_cuml(index: Index, queries: Queries, distances: Array, positions: Arr
     """Fill in the neighbours, and return the numbers of the rows that must be searched again."""
     if not isinstance(device, Gpu):
         raise DeviceError("`algorithm` 'cuml' needs a GPU, but this runs on the CPU. Set it to 'auto'.")
-    xp, tree, (count, k), manhattan = device.xp, index.tree(device), distances.shape, index.space.manhattan
+    xp, tree, (count, k), norm = device.xp, index.tree(device), distances.shape, index.space.norm
 
     def fit() -> tuple[Rounding, Any]:
         rounding = Rounding.for_index(index, "f4")
         # Not "auto", which takes a ball cover with limits of its own for two and three columns.
-        metric = "manhattan" if manhattan else "euclidean"
+        metric = "euclidean" if norm == EUCLIDEAN else index.space.metric
         model = _nearest_neighbors_class()(algorithm="brute", metric=metric, output_type="cupy")
         rounded = rounding.round(tree.points, device)[0]
         device.synchronize()
@@ -67,13 +68,14 @@ def search_cuml(index: Index, queries: Queries, distances: Array, positions: Arr
     device.synchronize()  # cuML reads from a stream of its own
     rough, candidates = model.kneighbors(rounded, n_neighbors=width)
     candidates = xp.ascontiguousarray(candidates, "i4")
-    rank = device.kernel("neighbors/nearest_among.cu", "nearest_among", **tree.macros, MANHATTAN=manhattan)
+    rank = device.kernel("neighbors/nearest_among.cu", "nearest_among", **tree.macros, NORM=norm)
     arguments = tree.points, queries.packed, queries.skips, candidates, width, k, distances, positions
     rank(-(-count // _THREADS), _THREADS, count, *arguments)
     if width == len(index):
         return xp.empty(0, "i8")
     last, kth = rough.max(axis=1).astype("f8"), distances[:, -1].astype("f8")
-    if manhattan:
+    if norm != EUCLIDEAN:
+        # The bound is Manhattan's. Chebyshev distance takes the largest of the same terms, so it is off by less.
         summing = (tree.points.shape[1] + 8) * 2.0**-22
         rounded_off = 2.0**-22 * xp.abs(rounded).sum(axis=1, dtype="f8") + 2.0**-100
         return xp.flatnonzero(~(last > kth * rounding.scale * (1 + summing) + rounded_off))

@@ -109,7 +109,7 @@ class Index:
         """`points` as queries sorted by home leaf, and the order that sorts them."""
         tree, packed, homes = self.tree(device), pack(points, device), device.xp.empty(len(points), "i4")
         arguments = tree.boxes, tree.first_leaf, packed, homes
-        launch(device, home_leaves, len(points), *arguments, macros=tree.macros, manhattan=self.space.manhattan)
+        launch(device, home_leaves, len(points), *arguments, macros=tree.macros, norm=self.space.norm)
         queries = Queries(points, packed, homes, skips, stretch)
         if len(points) <= LEAF:
             return queries, slice(None)
@@ -148,14 +148,12 @@ class Index:
 
 
 @njit(nogil=True, cache=True)
-def home_leaves(
-    start: int, stop: int, boxes: Array, first_leaf: int, queries: Array, homes: Array, manhattan: bool
-) -> None:
+def home_leaves(start: int, stop: int, boxes: Array, first_leaf: int, queries: Array, homes: Array, norm: int) -> None:
     query = np.empty(queries.shape[1], queries.dtype)
     for row in range(start, stop):
         load_query(queries, row, query)
         node = 1
         while node < first_leaf:
             node *= 2
-            node += box_distance(boxes, node + 1, query, manhattan) < box_distance(boxes, node, query, manhattan)
+            node += box_distance(boxes, node + 1, query, norm) < box_distance(boxes, node, query, norm)
         homes[row] = node - first_leaf

@@ -8,6 +8,7 @@ from gpuanom.core.typing import Array
 from gpuanom.device import Device, Gpu, to_host
 from gpuanom.neighbors.search.cuml_search import cuml_works, search_cuml
 from gpuanom.neighbors.search.index import Index, Queries
+from gpuanom.neighbors.search.space import EUCLIDEAN
 from gpuanom.neighbors.search.tensor_tiles import has_tensor_cores
 from gpuanom.neighbors.search.tile_search import search_tiles
 from gpuanom.neighbors.search.tree import LEAF
@@ -35,7 +36,7 @@ def nearest(index: Index, queries: Queries, k: int, algorithm: str, device: Devi
 
 
 def nearest_reduced(index: Index, queries: Queries, k: int, algorithm: str, device: Device) -> Neighbors:
-    """As `nearest`, with distances as the kernels compute them: squared, unless the metric is Manhattan."""
+    """As `nearest`, with distances as the kernels compute them: squared, if the norm is Euclidean."""
     shape = len(queries.points), k
     found = Neighbors(device.xp.empty(shape, index.space.dtype), device.xp.empty(shape, "i4"))
     if not found.positions.size:
@@ -58,12 +59,12 @@ def nearest_reduced(index: Index, queries: Queries, k: int, algorithm: str, devi
 
 
 def _has_product(index: Index, device: Device) -> bool:
-    return not index.space.manhattan and (has_tensor_cores(device) or not isinstance(device, Gpu))
+    return index.space.norm == EUCLIDEAN and (has_tensor_cores(device) or not isinstance(device, Gpu))
 
 
 def _quickest_algorithm(index: Index, k: int, device: Device) -> str:
     columns, on_gpu = index.points.shape[1], isinstance(device, Gpu)
-    if columns <= _ALWAYS_TREE_COLUMNS or index.space.manhattan:
+    if columns <= _ALWAYS_TREE_COLUMNS or index.space.norm != EUCLIDEAN:
         return "tree"
     # The time of the product over all pairs, as a share of the time of direct differences over all pairs.
     product_share = 0.03 + 1.2 / columns if on_gpu else 0.2 + 1.5 / columns

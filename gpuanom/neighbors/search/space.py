@@ -10,7 +10,10 @@ from gpuanom.core.typing import Array
 from gpuanom.device import Device, to_host
 from gpuanom.errors import InputError
 
-METRICS = ("euclidean", "manhattan", "cosine")
+METRICS = ("euclidean", "manhattan", "chebyshev", "cosine")
+# The norms that the kernels measure with, numbered as `Norm` in distance.cuh. A "reduced" distance is what a kernel
+# computes: the square of a Euclidean distance, or a Manhattan or Chebyshev distance itself.
+EUCLIDEAN, MANHATTAN, CHEBYSHEV = range(3)
 
 # Exponents of two, for 4-byte and for 8-byte values. The fitted rows are scaled to just under the first limit.
 # Seen from beyond the second, they all lie at the same distance, to within rounding. So a query that far out is
@@ -48,8 +51,8 @@ class Space:
         return space, space._scaled(X, space.exponent, xp)
 
     @property
-    def manhattan(self) -> bool:
-        return self.metric == "manhattan"
+    def norm(self) -> int:
+        return {"manhattan": MANHATTAN, "chebyshev": CHEBYSHEV}.get(self.metric, EUCLIDEAN)
 
     @property
     def largest_coordinate(self) -> float:

@@ -16,6 +16,7 @@ from gpuanom.device.launch import launch
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.rounding import Rounding
 from gpuanom.neighbors.search.simd import at_least, lowest_bit
+from gpuanom.neighbors.search.space import EUCLIDEAN
 from gpuanom.neighbors.search.tensor_tiles import QUERIES_PER_BLOCK, lay_out, tile_shape
 from gpuanom.neighbors.search.tree import LEAF, padded
 from gpuanom.neighbors.search.walk import close_list, inlined, load_query, offer, open_list, point_distance
@@ -42,7 +43,7 @@ def search_tiles(index: Index, queries: Queries, distances: Array, positions: Ar
         *(queries.packed, lay_out(rounded, QUERIES_PER_BLOCK, device) if on_gpu else rounded),
         *(rounding.margins(squares, device), rounding.scale, queries.homes, queries.skips, k, distances, positions),
     )
-    macros, block = tree.macros | {"MANHATTAN": False, "STEPS": steps}, (QUERIES_PER_BLOCK, QUERIES_PER_BLOCK)
+    macros, block = tree.macros | {"NORM": EUCLIDEAN, "STEPS": steps}, (QUERIES_PER_BLOCK, QUERIES_PER_BLOCK)
     with _SERIAL_BLAS.held(not on_gpu):
         launch(device, nearest_in_tiles, count, *arguments, macros=macros, block=block, grain=_QUERIES, stage=stage)
 
@@ -131,7 +132,7 @@ def nearest_in_tiles(
                         if not loaded:
                             load_query(queries, row, query)
                             loaded = True
-                        distance = point_distance(points, position, query, False)
+                        distance = point_distance(points, position, query)
                         bound = offer(distances, positions, row, distance, position)
                         needed[i] = _needed_affinity(margins, row, bound, scale)
         for i in range(height):

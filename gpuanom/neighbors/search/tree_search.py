@@ -26,7 +26,7 @@ _BUFFER_BYTES_PER_BLOCK = 1 << 15
 
 
 def search_tree(index: Index, queries: Queries, distances: Array, positions: Array, device: Device) -> None:
-    tree, (count, k), manhattan = index.tree(device), distances.shape, index.space.manhattan
+    tree, (count, k), norm = index.tree(device), distances.shape, index.space.norm
     arguments = *tree.walk_arguments, queries.packed, queries.homes, queries.skips, k, distances, positions
     slots = next((slots for slots in _SLOTS[distances.itemsize] if slots >= k), 0)
     capacity = 1 << (k + max(LEAF, k // 2) - 1).bit_length()
@@ -34,11 +34,11 @@ def search_tree(index: Index, queries: Queries, distances: Array, positions: Arr
     if isinstance(device, Gpu) and not slots and buffer_bytes <= device.shared_bytes:
         file, name = "neighbors/many_nearest_in_tree.cu", "many_nearest_in_tree"
         warps = min(4, max(1, _BUFFER_BYTES_PER_BLOCK // buffer_bytes))
-        kernel = device.kernel(file, name, **tree.macros, MANHATTAN=manhattan)
+        kernel = device.kernel(file, name, **tree.macros, NORM=norm)
         kernel(-(-count // warps), 32 * warps, count, *arguments, capacity, shared=warps * buffer_bytes)
     else:
         macros = tree.macros | {"SLOTS": slots}
-        launch(device, nearest_in_tree, count, *arguments, macros=macros, grain=128, manhattan=manhattan)
+        launch(device, nearest_in_tree, count, *arguments, macros=macros, grain=128, norm=norm)
 
 
 @njit(nogil=True, cache=True)
@@ -54,7 +54,7 @@ def nearest_in_tree(
     k: int,
     distances: Array,
     positions: Array,
-    manhattan: bool,
+    norm: int,
 ) -> None:
     query, measured = np.empty(leaves.shape[1], leaves.dtype), np.empty(LEAF, leaves.dtype)
     for row in range(start, stop):
@@ -62,11 +62,11 @@ def nearest_in_tree(
         bound = open_list(distances, positions, row)
         node, pending = start_walk(first_leaf, homes[row])
         while node:
-            if box_distance(boxes, node, query, manhattan) <= bound:
+            if box_distance(boxes, node, query, norm) <= bound:
                 if node < first_leaf:
-                    node, pending = descend(boxes, first_leaf, node, pending, query, manhattan)
+                    node, pending = descend(boxes, first_leaf, node, pending, query, norm)
                     continue
-                close = leaf_distances(leaves, node - first_leaf, query, manhattan, bound, measured)
+                close = leaf_distances(leaves, node - first_leaf, query, norm, bound, measured)
                 while close:
                     point = lowest_bit(close)
                     close &= close - 1

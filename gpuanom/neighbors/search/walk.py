@@ -6,20 +6,15 @@ import numpy as np
 from numba import njit
 
 from gpuanom.core.typing import Array
-from gpuanom.neighbors.search.simd import lowest_bit
+from gpuanom.neighbors.search.simd import distance_to_box, lowest_bit
 from gpuanom.neighbors.search.tree import LEAF
 
 # Beyond this length a heap is quicker than a sorted list.
 _LONGEST_SORTED = 128
 
-
-def without_refcounts(**options: Any) -> Any:
-    """`njit` for a function that allocates nothing. Counting references to shared arrays would make threads queue."""
-    options["_nrt"] = False
-    return njit(nogil=True, error_model="numpy", **options)
-
-
-inlined = without_refcounts(forceinline=True)
+# `njit` for a function that allocates nothing. Counting references to shared arrays would make threads queue.
+_INLINED: dict[str, Any] = {"nogil": True, "error_model": "numpy", "forceinline": True, "_nrt": False}
+inlined = njit(**_INLINED)
 
 
 @inlined
@@ -35,26 +30,19 @@ def load_query(packed: Array, row: int, query: Array) -> None:
 
 
 @inlined
-def point_distance(points: Array, position: int, query: Array, manhattan: bool) -> float:
-    """Bit for bit what `leaf_distances` gives."""
+def point_distance(points: Array, position: int, query: Array) -> float:
+    """The squared Euclidean distance, bit for bit as `leaf_distances` gives it."""
     total = points.dtype.type(0)
     for column in range(len(query)):
         gap = points[position, column] - query[column]
-        total += abs(gap) if manhattan else gap * gap
+        total += gap * gap
     return total
 
 
-@without_refcounts(fastmath={"reassoc", "contract", "nsz"})
-def box_distance(boxes: Array, node: int, query: Array, manhattan: bool) -> float:
-    """At most the distance to any point in the box, though it adds the columns in whatever order is quickest."""
-    total = zero = boxes.dtype.type(0)
-    box = np.uint64(node)
-    for column in range(len(query)):
-        below, above = boxes[box, 0, column] - query[column], boxes[box, 1, column] + query[column]
-        gap = below if below > above else above
-        gap = gap if gap > zero else zero
-        total += gap if manhattan else gap * gap
-    return total * (1 - (len(query) + 2) * 2.0**-22)
+@inlined
+def box_distance(boxes: Array, node: int, query: Array, norm: int) -> float:
+    """At most the reduced distance to any point in the box. The factor covers the difference in rounding."""
+    return distance_to_box(boxes, node, query, norm) * (1 - (len(query) + 2) * 2.0**-22)
 
 
 @inlined
@@ -64,10 +52,10 @@ def start_walk(first_leaf: int, leaf: int) -> tuple[int, int]:
 
 
 @inlined
-def descend(boxes: Array, first_leaf: int, node: int, pending: int, query: Array, manhattan: bool) -> tuple[int, int]:
+def descend(boxes: Array, first_leaf: int, node: int, pending: int, query: Array, norm: int) -> tuple[int, int]:
     child = 2 * node
     if node < first_leaf // 4:
-        child += box_distance(boxes, child + 1, query, manhattan) < box_distance(boxes, child, query, manhattan)
+        child += box_distance(boxes, child + 1, query, norm) < box_distance(boxes, child, query, norm)
     return child, pending << 1 | 1
 
 
