@@ -85,10 +85,12 @@ class CsvReader:
             found = self._sniff_once(options)
         except duckdb.InvalidInputException:
             found = None
-        if found is None or len(found.types) == 1:
-            # One malformed line makes DuckDB give up, or take whole lines for values. The strict read will name it.
-            lenient = self._sniff_once(options | {"ignore_errors": True})
-            return lenient if found is None or len(lenient.types) > 1 else found
+        # A malformed line makes DuckDB give up, or take whole lines for values. The strict read will name that line.
+        for tolerance in ({"ignore_errors": True}, {"ignore_errors": True, "null_padding": True}):
+            if found is None or len(found.types) == 1:
+                lenient = self._sniff_once(options | tolerance)
+                found = lenient if found is None or len(lenient.types) > 1 else found
+        assert found is not None
         return found
 
     def _sniff_once(self, options: dict[str, object]) -> Dialect:

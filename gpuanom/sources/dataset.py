@@ -144,7 +144,7 @@ class _Planner:
 
     def _partition_bounds(self, file: SourceFile, name: str) -> pa.Array | None:
         if name.casefold() not in map(str.casefold, file.partition):
-            return None
+            return self._source.file_bounds(file, name)
         return pa.repeat(partition_value(file, self._keys[name.casefold()]), 2)
 
     def _bounds(self, file: SourceFile, layout: Layout, group: RowGroup, name: str) -> pa.Array | None:

@@ -17,7 +17,7 @@ from narwhals.typing import IntoFrame
 from gpuanom.core.secrets import public_url
 from gpuanom.core.storage import Location, version_of
 from gpuanom.errors import InputError
-from gpuanom.sources.tables import folders_above, table_format
+from gpuanom.sources.tables import Table, find_table, folders_above, table_format
 from gpuanom.sources.walking import Found, Walker
 
 Url: TypeAlias = str | os.PathLike[str]
@@ -94,13 +94,22 @@ class Request:
         return locations
 
     @cached_property
+    def _walker(self) -> Walker:
+        return Walker()
+
+    @cached_property
+    def table(self) -> Table | None:
+        """The Delta, Iceberg or Hudi table that the input is, or is a part of."""
+        return find_table(self.locations, self._walker.plain_folders)
+
+    @cached_property
     def listing(self) -> Listing:
         """Every data file of the input, once, in the natural order of their names."""
-        walker, first = Walker(), self.locations[0]
+        walker, first = self._walker, self.locations[0]
         bases, groups = zip(*map(walker.expand, self.locations), strict=True)
         # Of two inputs that include one path, the one that names it most directly decides whether it is read.
         found = sorted((one for group in groups for one in group), key=lambda one: (one.is_named, bool(one.info)))
-        found = sorted({one.path: one for one in found}.values(), key=lambda one: _natural(one.path))
+        found = sorted({one.path: one for one in found}.values(), key=lambda one: natural_key(one.path))
         shown = public_url if first.is_web else str
         root = _common_folders([shown(base) for base in bases])
         names = _distinct([shown(one.path)[len("/".join(root)) :].lstrip("/") for one in found])
@@ -165,12 +174,13 @@ def _refuse_tables(storage: Location, found: list[Found], walker: Walker) -> Non
     folders = {folder for path in one_per_folder.values() for folder in folders_above(path)}
     for path in [] if storage.is_web else sorted(folders - walker.plain_folders):
         if kind := table_format(root := replace(storage, path=path)):
+            is_read = kind != "Hudi"
             raise InputError(
                 f"The input reaches into the {kind} table {root}, whose folders also hold deleted and replaced rows. "
-                "Pass the list of the current snapshot's files instead."
+                + ("Pass that table as the only input." if is_read else "Pass the list of its current files instead.")
             )
 
 
-def _natural(path: str) -> tuple[list[int | str], str]:
+def natural_key(path: str) -> tuple[list[int | str], str]:
     """A sort key that puts part.2 before part.10."""
     return [int(text) if index % 2 else text for index, text in enumerate(re.split(r"([0-9]+)", path))], path

@@ -12,7 +12,7 @@ from gpuanom.core.threads import core_count
 from gpuanom.device import pooled
 from gpuanom.inputs.arrow import is_moment, is_text
 from gpuanom.sources.listing import Listing, Request, SourceFile
-from gpuanom.sources.parquet_file import open_file, parquet_reader
+from gpuanom.sources.parquet_file import Handle, RemoteFile, open_file, parquet_reader
 from gpuanom.sources.source import BATCH_BYTES, Piece, RowGroup, Rows, Source
 
 # A larger piece is streamed through buffers. A smaller one is fetched whole, which is quicker on object storage.
@@ -64,7 +64,7 @@ class ParquetSource(Source):
                 yield Rows(positions, dict(zip(records.schema.names, records.columns, strict=True)))
                 position += count
 
-    def _open(self, file: SourceFile, handle: pa.NativeFile, **options: Any) -> pq.ParquetFile:
+    def _open(self, file: SourceFile, handle: Handle, **options: Any) -> pq.ParquetFile:
         slot = self._footer_slot(file.location.path)
         parquet = parquet_reader(file, handle, slot[0] if slot else None, **options)
         slot[:] = [parquet.metadata]
@@ -72,7 +72,7 @@ class ParquetSource(Source):
 
     def _decode(
         self,
-        handle: pa.NativeFile,
+        handle: Handle,
         piece: Piece,
         columns: Sequence[str],
         most_rows: int,
@@ -93,9 +93,14 @@ class ParquetSource(Source):
             piece.file,
             handle,
             buffer_bytes=max(1 << 16, min(1 << 20, (1 << 25) // len(columns))) if is_large else 0,
-            prefetch=not (is_large or piece.file.location.is_local),
             dictionaries=dictionaries,
         )
+        if isinstance(handle, RemoteFile):
+            use_threads = False
+            if not is_large:
+                handle.prefetch(
+                    _byte_range(own) for *_, chunks in _chunks(parquet, piece, set(columns)) for own in chunks
+                )
         rows = most_rows = min(most_rows, len(_COUNTING))
         if variable:
             most_rows = min(most_rows, _MOST_VARIABLE_ROWS, _rows_that_fit(piece.n_rows, stored_bytes))
@@ -124,6 +129,11 @@ def _has_small_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
     """Arrow hashes a dictionary again for each batch, so a large one costs five times as much as plain text."""
     size = chunk.data_page_offset - (chunk.dictionary_page_offset or 0)
     return chunk.has_dictionary_page and size <= _MOST_DICTIONARY_BYTES and "DELTA" not in str(chunk.encodings)
+
+
+def _byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
 
 
 def _rows_that_fit(n_rows: int, their_bytes: int) -> int:

@@ -1,8 +1,12 @@
 """Opens one Parquet file, and says why when that fails."""
 
-from collections.abc import Collection, Iterator
+import io
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import PurePosixPath
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,23 +26,74 @@ _MAGIC = {
     b"version https://git-lfs": "a Git LFS pointer",
 }
 _SUFFIXES = {".json": "a JSON file", ".jsonl": "a JSON Lines file"}
+_LARGEST_GAP, _LARGEST_REQUEST = 1 << 13, 1 << 25  # for joining byte ranges into one request
+
+
+class RemoteFile(io.RawIOBase):
+    """A file on remote storage, which only the thread that opened it may read.
+
+    Arrow's own threads must never hold a Python object: one that releases it while Python exits aborts the process.
+    So Arrow's prefetching is not used, and `prefetch` takes its place.
+    """
+
+    def __init__(self, file: SourceFile) -> None:
+        self._file, self._position = file, 0
+        self._starts: list[int] = []
+        self._blocks: list[bytes] = []
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Fetch these byte ranges now, side by side."""
+        starts: list[int] = []
+        stops: list[int] = []
+        for start, stop in sorted(ranges):
+            if starts and start - stops[-1] <= _LARGEST_GAP and stop - starts[-1] <= _LARGEST_REQUEST:
+                stops[-1] = max(stop, stops[-1])
+            else:
+                starts.append(start)
+                stops.append(stop)
+        with ThreadPoolExecutor(8) as pool:
+            self._starts, self._blocks = starts, list(pool.map(self._file.location.read, starts, stops))
+
+    def read(self, size: int = -1) -> bytes:
+        start, stop = self._position, min(self._position + size, self._file.size) if size >= 0 else self._file.size
+        index = bisect_right(self._starts, start) - 1
+        if index >= 0 and stop <= (first := self._starts[index]) + len(self._blocks[index]):
+            data = self._blocks[index][start - first : stop - first]
+        else:
+            data = self._file.location.read(start, stop) if start < stop else b""
+        self._position += len(data)
+        return data
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def __exit__(self, *error: object) -> None:
+        self._starts, self._blocks = [], []
+
+    def close(self) -> None:
+        """Arrow calls this when it drops one of its readers, while another may still need the file."""
+
+
+Handle: TypeAlias = pa.OSFile | RemoteFile
 
 
 @contextmanager
-def open_file(file: SourceFile) -> Iterator[pa.NativeFile]:
+def open_file(file: SourceFile) -> Iterator[Handle]:
     """The file's bytes. Whatever goes wrong while it is open is reported with the file's name."""
     location = file.location
     if file.size is None:
         raise InputError(f"The server does not give the size of {location}, which reading needs. Download the file.")
     try:
-        with location.explaining_errors("read"):
-            if location.is_local:
-                # Never a memory map: if the file is rewritten, touching the map kills the process with SIGBUS.
-                handle = pa.OSFile(location.path)
-            else:
-                handle = pa.PythonFile(location.fs.open(location.path, "rb", cache_type="none"), "r")
-            with handle:
-                yield handle
+        # Never a memory map: if the file is rewritten, touching the map kills the process with SIGBUS.
+        with (
+            location.explaining_errors("read"),
+            pa.OSFile(location.path) if location.is_local else RemoteFile(file) as handle,
+        ):
+            yield handle
     except MemoryError:
         raise
     except (OSError, pa.ArrowException, InputError) as error:
@@ -50,21 +105,20 @@ def open_file(file: SourceFile) -> Iterator[pa.NativeFile]:
 
 def parquet_reader(
     file: SourceFile,
-    handle: pa.NativeFile,
+    handle: Handle,
     footer: pq.FileMetaData | None = None,
     *,
     buffer_bytes: int = 0,
-    prefetch: bool = False,
     dictionaries: Collection[int] = (),
 ) -> pq.ParquetFile:
     """Reads through buffers of `buffer_bytes`, or if that is 0, a whole column of a row group at a time."""
     try:
         return pq.ParquetFile(
-            handle,
+            pa.PythonFile(handle, "r") if isinstance(handle, RemoteFile) else handle,
             metadata=footer,
             read_dictionary=list(dictionaries),
             buffer_size=buffer_bytes,
-            pre_buffer=prefetch,
+            pre_buffer=False,
             coerce_int96_timestamp_unit="us",  # in nanoseconds, years past 2262 would wrap around
             page_checksum_verification=True,
         )

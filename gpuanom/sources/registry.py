@@ -2,7 +2,9 @@
 
 from gpuanom.sources.csv import CsvSource
 from gpuanom.sources.dask_frames import DaskFrameSource
+from gpuanom.sources.delta import DeltaSource
 from gpuanom.sources.frames import FrameSource
+from gpuanom.sources.iceberg import IcebergSource
 from gpuanom.sources.listing import Listing, Request
 from gpuanom.sources.parquet import ParquetSource
 from gpuanom.sources.source import Source
@@ -11,6 +13,8 @@ from gpuanom.sources.source import Source
 SOURCES: list[type[Source]] = [
     DaskFrameSource,
     FrameSource,
+    DeltaSource,
+    IcebergSource,
     CsvSource,
     ParquetSource,
 ]

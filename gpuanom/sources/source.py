@@ -58,6 +58,10 @@ class Source(ABC):
     def open(cls, request: Request) -> tuple[Self, Listing] | None:
         """The source and its files, or None if the input is of another kind. A table pins its snapshot here."""
 
+    def file_bounds(self, file: SourceFile, name: str) -> pa.Array | None:
+        """A column's least and greatest value in the file, if they are known without opening it."""
+        return None
+
     def prepare(self, file: SourceFile) -> SourceFile:
         """The file as `describe` and `read` get it. Work here is skipped for a partition that `where` rules out."""
         return file

@@ -54,12 +54,12 @@ class Walker:
         pattern, top = source.path[len(base) :].strip("/"), replace(source, path=base)
         found = []
         if info or refusal or (is_glob and (not source.is_local or top.is_folder())):
-            found = list(self._walk(top, (top.resolved(),), "", _Pattern(pattern)))
+            found = list(self._walk(top, (top.resolved(),), "", Pattern(pattern)))
         if not (info or found):
             raise refusal or InputError(f"{source} does not exist" + (" and matches nothing." if is_glob else "."))
         return base, found
 
-    def _walk(self, folder: Location, real_paths: tuple[str, ...], below: str, pattern: "_Pattern") -> Iterator[Found]:
+    def _walk(self, folder: Location, real_paths: tuple[str, ...], below: str, pattern: "Pattern") -> Iterator[Found]:
         """`real_paths` are those of the folders that led here, and end with this folder's own."""
         entries = self._list(folder, is_wanted_whole=len(real_paths) > len(pattern.steps), is_top=not below)
         names = [posixpath.basename(entry["name"].rstrip("/")) for entry in entries]
@@ -109,7 +109,7 @@ class Walker:
                 self._prefetched.setdefault(parent, {})[name] = info
 
 
-class _Pattern:
+class Pattern:
     """A glob, relative to the folder where the walk starts. A folder that matches is taken whole."""
 
     def __init__(self, text: str) -> None:

@@ -114,6 +114,7 @@ REFUSED = [
     ("a,b\n" + "$5.10,2\n$7.25,3\n" * 9, r"line 2: the column 'a' .* '\$5.10'"),
     (with_line("1,2"), "line 100: the row has fewer values"),
     (with_line("1,2,3,bo,5"), "line 100: the row has more values"),
+    ("Trips\n" + text() + "End of report\n", r"line \d+: the row has fewer values"),
     ("a\n1,5\n2,5\n3,25\n", "line 2: the rows from here on have 2 values"),
     (with_line("1,2,3,Zoë").encode("latin-1"), "line 100: the text is not UTF-8"),
     ("a,b\n", "no rows"),
