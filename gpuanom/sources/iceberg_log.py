@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil
 from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.table.puffin import PuffinFile
 from pyiceberg.transforms import IdentityTransform
+from pyiceberg.types import PrimitiveType
 
 from gpuanom.core.storage import Location
 from gpuanom.core.threads import parallel_map
@@ -104,8 +105,12 @@ class IcebergLog(FileIO):
             if isinstance(field.transform, IdentityTransform):
                 partition[source.name] = self._scalar(source.name, file.partition[index])
             # A hidden partition, such as the day of a timestamp, is ruled out by the range of its source column.
-            ends = [(own or {}).get(source.field_id) for own in (file.lower_bounds, file.upper_bounds)]
-            if None not in ends and _has_exact_bounds(kind := self._arrow.field(source.name).type):
+            ends: list[Any] = [(own or {}).get(source.field_id) for own in (file.lower_bounds, file.upper_bounds)]
+            if (
+                None not in ends
+                and isinstance(source.field_type, PrimitiveType)
+                and _has_exact_bounds(kind := self._arrow.field(source.name).type)
+            ):
                 with suppress(ValueError, pa.ArrowException):
                     bounds[source.name] = pa.array([from_bytes(source.field_type, end) for end in ends], kind)
         own = deletes.for_data_file(age, file, file.partition)

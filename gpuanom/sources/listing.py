@@ -85,7 +85,9 @@ class Request:
 
     @cached_property
     def locations(self) -> list[Location]:
-        urls = self.inputs if isinstance(self.inputs, Sequence) and not isinstance(self.inputs, str) else [self.inputs]
+        urls: Sequence[Any] = (
+            self.inputs if isinstance(self.inputs, Sequence) and not isinstance(self.inputs, str) else [self.inputs]
+        )
         if not urls or not all(isinstance(url, str | os.PathLike) and os.fspath(url) for url in urls):
             raise InputError("The input must be a path, a URL, a list of them, or a data frame.")
         locations = [Location.of(url, self.storage_options) for url in urls]

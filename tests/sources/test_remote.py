@@ -77,7 +77,7 @@ def test_arrows_threads_never_touch_a_remote_file(tmp_path, bucket, storage, ser
     pieces = dataset.source.read(
         dataset.row_groups[0], LIVE.column_names, batch_rows=1000, categories=(), use_threads=True
     )
-    assert next(pieces).columns["fare"] == LIVE["fare"].combine_chunks()
+    assert [fare for rows in pieces for fare in rows.columns["fare"].to_pylist()] == LIVE["fare"].to_pylist()
     assert threads == {threading.get_ident()}
     assert requests.count("GET") == 2  # the footer, and all the columns at once
 
