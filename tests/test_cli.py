@@ -1,12 +1,13 @@
 import re
+from contextlib import nullcontext
 
 import pytest
 from typer.testing import CliRunner
 
 import gpuanom
-from gpuanom import device
-from gpuanom.cli import app, options
+from gpuanom.cli import app
 from gpuanom.cli.flags import with_flags
+from gpuanom.jobs.executors import dask, threads
 from tests.jobs.lakes import run, scores_in, thirds, trips, write
 
 
@@ -50,10 +51,18 @@ def test_an_error_is_one_message(tmp_path):
     assert result.returncode == 1 and re.fullmatch(r"Error: .*a\.json is a JSON file.*\n", result.stderr)
 
 
-def test_several_gpus_make_a_cluster_the_default(monkeypatch):
-    monkeypatch.setattr(device, "gpu_count", lambda: 2)
-    chosen = [options.placement(*given)["cluster"] for given in (("auto", None), ("cpu", None), ("auto", "none"))]
-    assert chosen == ["cuda", None, "none"]
+def test_only_a_large_table_on_several_gpus_starts_a_cluster_by_default(monkeypatch):
+    def chosen(device, n_rows):
+        with threads.open_executor(None, "auto", device, n_rows) as executor:
+            return executor if isinstance(executor, str) else None
+
+    monkeypatch.setattr(threads, "gpu_count", lambda: 2)
+    monkeypatch.setattr(dask, "open_cluster", lambda client, cluster, *_: nullcontext(cluster))
+    monkeypatch.setattr(threads, "find_spec", lambda name: object())
+    assert [chosen("auto", 10**8), chosen("auto", 400), chosen("cpu", 10**8)] == ["cuda", None, None]
+    monkeypatch.setattr(threads, "find_spec", lambda name: None)
+    with pytest.warns(UserWarning, match="needs dask-cuda"):
+        assert chosen("auto", 10**8) is None
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,7 @@ def test_cudf_frames_score_and_explain_as_pandas_frames_do(cudf):
 def test_a_table_model_takes_cudf_frames(where, cudf, tmp_path):
     frame = pd.DataFrame(X[:600], columns=NAMES).assign(b=lambda own: pd.to_timedelta(own.b, "s"))
     frame = frame.assign(site=["north", "south"] * 300, state=["on"] * 590 + ["off"] * 10)
+    frame["unit_id"] = pd.array([2**60 + at % 3 for at in range(599)] + [None], "Int64")
     frame.to_parquet(tmp_path / "in.parquet")
     model = gpuanom.fit(tmp_path / "in.parquet", params={"n_estimators": 10}, by="site", device=where)
     on_gpu = cudf.DataFrame(frame)

@@ -40,5 +40,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *where, **line: f"Note: {with_flags(str(message))}\n"
     try:
         app(prog_name="gpuanom")
-    except (GpuanomError, ValueError, OSError) as error:  # scikit-learn reports a bad parameter as a ValueError
+    except MemoryError as error:
+        sys.exit(f"Error: Out of memory. {error} Try a smaller sample, fewer neighbours or fewer threads.")
+    except (GpuanomError, ValueError, OSError) as error:
         sys.exit(f"Error: {with_flags(str(error))}")

@@ -38,7 +38,7 @@ def score(
     pca: o.Pca = None,
     device: o.Device = "auto",
     threads: o.Threads = None,
-    cluster: o.Cluster = None,
+    cluster: o.Cluster = "auto",
 ) -> Answer:
     """Score every row. If the job is stopped, the same command resumes it."""
     fitting = o.fit_options(locals())
@@ -47,7 +47,7 @@ def score(
     from gpuanom.cli.summary import say, show_job
 
     shown: dict[str, Any] = {"top": top, "write": write, "report": report, "keep": o.names(keep), "progress": True}
-    placed: dict[str, Any] = o.placement(device, cluster) | {"threads": threads}
+    placed: dict[str, Any] = {"device": device, "cluster": cluster, "threads": threads}
     placed["storage_options"] = o.pairs(storage_options)
     result = gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting)
     show_job(result)
@@ -75,7 +75,7 @@ def fit(
     pca: o.Pca = None,
     device: o.Device = "auto",
     threads: o.Threads = None,
-    cluster: o.Cluster = None,
+    cluster: o.Cluster = "auto",
 ) -> Answer:
     """Fit a model on a sample of the rows, for gpuanom score --model."""
     fitting, storage = o.fit_options(locals()), o.pairs(storage_options)
@@ -88,7 +88,7 @@ def fit(
     with Progress.of(True) as progress:
         progress.stage("Fitting")
         model = gpuanom.fit(
-            inputs, where=where, storage_options=storage, threads=threads, **o.placement(device, cluster), **fitting
+            inputs, where=where, storage_options=storage, threads=threads, device=device, cluster=cluster, **fitting
         )
     model.save(output, storage)
     show_model(model)

@@ -36,19 +36,13 @@ Threads = Annotated[
     int | None, Option(metavar="N", help="The number of cores to use (all by default).", rich_help_panel=_RUNNING)
 ]
 Cluster = Annotated[
-    str | None,
+    str,
     Option(
-        metavar="local|cuda|none|ADDRESS",
-        help="A Dask cluster to start or join. cuda is the default with several GPUs.",
+        metavar="auto|local|cuda|none|ADDRESS",
+        help="A Dask cluster to start or join. auto is cuda for a large table on several GPUs.",
         rich_help_panel=_RUNNING,
     ),
 ]
-
-
-def placement(device: str, cluster: str | None) -> dict[str, Any]:
-    from gpuanom.device import gpu_count
-
-    return {"device": device, "cluster": cluster or ("cuda" if device != "cpu" and gpu_count() > 1 else None)}
 
 
 def value_of(text: str) -> Any:
@@ -63,7 +57,7 @@ def value_of(text: str) -> Any:
 def pairs(texts: list[str] | None) -> dict[str, Any]:
     for text in texts or ():
         if "=" not in text:
-            raise BadParameter(f"{text!r} is not NAME=VALUE.")
+            raise BadParameter("Each --param and --storage-option must be NAME=VALUE.")  # It may hold a secret.
     split = (text.split("=", 1) for text in texts or ())
     return {name: value if _CREDENTIAL.search(name) else value_of(value) for name, value in split}
 

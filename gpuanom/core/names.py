@@ -1,14 +1,19 @@
 """Finding the columns that a user names."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from gpuanom.errors import InputError
 
 
 def as_names(names: str | Sequence[str] | None) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
+    if names is None:
+        return None
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise InputError(f"Expected a name or a list of names, not {names!r}.")
+    return listed
 
 
 def match_name(wanted: str, names: Sequence[str], asked_by: str) -> str:

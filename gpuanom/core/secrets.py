@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 # A password may contain "/" and "@", as cloud keys do. Digits after the colon are a port.
 _LOGIN = re.compile(r"(?<=://)(?:[^/?@:\[\s]*:(?!:|\d+(?:[/?\s]|$))(?:[^/\s]*|\S*?)|[^/?\s]*)@")
-# In a web address any query may be a signature. In other URLs, "?" is also a wildcard.
+# In a web address any query or fragment may be a signature. In other URLs, "?" is also a wildcard.
 _QUERY = re.compile(
-    r"(?:(https?://[^?\s]*)\?|(://[^?\s]*)\?\S*?(?:sig|token|secret|credential|password)[\w-]*=)"
+    r"(?:(https?:/[^?#\s]*)[?#]|(://[^?\s]*)\?\S*?(?:sig|token|secret|credential|password)[\w-]*=)"
     r"""\S*?(?=(?:["'][.,]?)?(?:\s|$))""",  # up to the quote that closes a URL in a message
     re.IGNORECASE,
 )

@@ -53,6 +53,8 @@ class Location:
         url = os.fspath(url)
         if not url:  # as from an unset shell variable; fsspec would take it for the current folder
             raise InputError("A path is empty.")
+        if re.match("https?:/[^/]", url):  # as after passing through pathlib
+            raise InputError(f"{public_url(url.replace(':/', '://', 1))} was given with one slash. Pass it as text.")
         if url.startswith(("s3://", "s3a://", "gs://", "gcs://")) and has_login(url):
             raise InputError(
                 f"{public_url(url)} cannot take credentials in its URL. "
@@ -170,10 +172,13 @@ class Location:
                 target.write(data)
 
     @contextmanager
-    def replacing(self, durable: bool = True) -> Iterator[Any]:
-        """A local path or a remote file to write to. It replaces this location only if the block succeeds."""
+    def replacing(self, durable: bool = True, only_new: bool = False) -> Iterator[Any]:
+        """A local path or a remote file to write to. It replaces this location only if the block succeeds.
+
+        With `only_new`, S3 refuses the upload if the object exists by then.
+        """
         if not self.is_local:
-            with self._uploading() as remote:
+            with self._uploading("xb" if only_new and self.is_s3 else "wb") as remote:
                 yield remote
             return
         folder = os.path.dirname(self.path)
@@ -190,9 +195,9 @@ class Location:
                 os.unlink(temporary)
 
     @contextmanager
-    def _uploading(self) -> Iterator[fsspec.spec.AbstractBufferedFile]:
+    def _uploading(self, mode: str) -> Iterator[fsspec.spec.AbstractBufferedFile]:
         with self.explaining_errors("write"):
-            remote = self.fs.open(self.path, "wb", autocommit=False)
+            remote = self.fs.open(self.path, mode, autocommit=False)
         # A large file is uploaded while the caller writes it. The caller's own errors must pass unchanged.
         remote.write = self.explaining_errors("write")(remote.write)
         try:

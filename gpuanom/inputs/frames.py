@@ -10,6 +10,7 @@ from gpuanom.core.typing import Array, Result
 from gpuanom.device import CPU, Device
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import fill_matrix, is_number, matrix_dtype, plain_numbers
+from gpuanom.inputs.periods import period_frequency, period_starts
 from gpuanom.inputs.rows import MatrixRows, Rows
 
 
@@ -47,12 +48,15 @@ def _not_numeric(name: object, kind: object) -> InputError:
 
 def arrow_column(series: nw.Series) -> pa.Array | pa.ChunkedArray:
     native = series.to_native()
-    if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind in "fiu":
+    # A cuDF column of a NumPy type can hold nulls, for which to_numpy() would round its integers to floats.
+    if series.implementation.is_pandas() and isinstance(native.dtype, np.dtype) and native.dtype.kind in "fiu":
         return pa.array(native.to_numpy())  # shares memory, where to_arrow() would search for NaN
     try:
-        return series.to_arrow()
+        column = series.to_arrow()
     except (pa.ArrowException, TypeError) as error:
         raise _not_numeric(series.name, "mixed or unsupported values") from error
+    frequency = period_frequency(pa.field("", column.type))
+    return period_starts(column, frequency) if frequency else column
 
 
 def _number_column(series: nw.Series) -> pa.Array | pa.ChunkedArray:

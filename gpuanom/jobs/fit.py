@@ -74,8 +74,9 @@ def fit(
         The number of cores to use. By default, all of them.
     client : distributed.Client, optional
         A Dask client whose workers do the reading.
-    cluster : {"local", "cuda"} or a scheduler's address, optional
+    cluster : {"local", "cuda", "auto"} or a scheduler's address, optional
         A Dask cluster to start or join for this call. A script that starts one needs a `__main__` guard.
+        "auto" is "cuda" for ten million rows or more on several GPUs, and otherwise no cluster.
     storage_options : dict, optional
         Passed to fsspec, to reach URLs.
 
@@ -96,7 +97,7 @@ def fit(
         if is_dask_frame(inputs):
             return _fit_dask_frame(inputs, where, options, device, client, cluster)
         dataset = open_dataset(inputs, storage_options, where, may_resume=False)
-        with open_executor(client, cluster, device) as executor:
+        with open_executor(client, cluster, device, dataset.n_rows) as executor:
             executor.require_access(dataset.row_groups[0].file.location)
             return fit_dataset(dataset, options, executor.fitting_device(device), executor)
 

@@ -7,8 +7,9 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import psutil
@@ -28,6 +29,10 @@ class Lock:
 
     def stop_if_lost(self) -> None:
         """Like `require_held`, but it trusts a recent renewal, so it is cheap enough to call all the time."""
+
+    def guard(self) -> Callable[[], None] | None:
+        """If the lock can be lost, a check of it that can be sent to workers."""
+        return None
 
 
 def locked(folder: Location) -> AbstractContextManager[Lock]:
@@ -75,7 +80,7 @@ class _Lease(Lock):
 
     @contextmanager
     def held(self) -> Iterator[Lock]:
-        earlier = self._read()
+        earlier = self.read()
         if (earlier and not earlier.is_abandoned) or not self._replace(earlier):
             raise OutputError(
                 f"Another gpuanom job is writing to {self._folder}. "
@@ -93,24 +98,24 @@ class _Lease(Lock):
 
     def require_held(self) -> None:
         with self._renewing:
-            claim = None if self._is_lost else self._read()
+            claim = None if self._is_lost else self.read()
             if not (claim and claim.owner == self._owner and self._replace(claim)):
                 self._is_lost = True
-                raise OutputError(
-                    f"This job lost its lease on {self._folder}, so it stopped without publishing its results. "
-                    "Another job may be writing there."
-                )
+                raise _lost(self._folder)
 
     def stop_if_lost(self) -> None:
         if self._is_lost or time.time() - self._renewed > LEASE_SECONDS / 2:
             self.require_held()
+
+    def guard(self) -> Callable[[], None]:
+        return partial(_require_owner, self._folder, self._owner)
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(LEASE_SECONDS / 6):
             with suppress(GpuanomError):  # the job's own thread reports it, from `stop_if_lost`
                 self.require_held()
 
-    def _read(self) -> _Claim | None:
+    def read(self) -> _Claim | None:
         # The version is read first: if the file changes in between, a write that depends on this claim fails.
         if (info := self._file.info()) is None:
             return None
@@ -137,7 +142,7 @@ class _Lease(Lock):
                 file.fs.pipe_file(file.path, json.dumps(claim).encode(), **condition)
         except OutputError:
             # If only the reply was lost, the write has happened and its retry was refused. The file tells which.
-            current = self._read()
+            current = self.read()
             if (current and current.version) == (earlier and earlier.version):
                 raise
             if not (current and current.owner == self._owner):
@@ -146,7 +151,7 @@ class _Lease(Lock):
         return True
 
     def _release(self) -> None:
-        file, claim = self._file, self._read()
+        file, claim = self._file, self.read()
         if claim and claim.owner == self._owner:
             with file.explaining_errors("remove"):
                 if file.is_s3:
@@ -154,3 +159,16 @@ class _Lease(Lock):
                     file.fs.call_s3("delete_object", Bucket=bucket, Key=key, IfMatch=claim.version)
                 else:
                     file.fs.rm_file(file.path)
+
+
+def _require_owner(folder: Location, owner: str) -> None:
+    claim = _Lease(folder).read()
+    if not (claim and claim.owner == owner):
+        raise _lost(folder)
+
+
+def _lost(folder: Location) -> OutputError:
+    return OutputError(
+        f"This job lost its lease on {folder}, so it stopped without publishing its results. "
+        "Another job may be writing there."
+    )

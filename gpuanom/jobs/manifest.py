@@ -112,3 +112,9 @@ def read_manifest(folder: Location) -> dict[str, Any] | None:
         manifest["rows"]["scored"] = manifest["rows"]["written"]
         manifest["inputs"] = [entry | {"rows_scored": entry["rows_written"]} for entry in manifest["inputs"]]
     return manifest
+
+
+def is_cut_short(file: Location) -> bool:
+    """Whether a file that is no whole manifest begins as ours do, and so is not somebody else's manifest.json."""
+    start = f'{{\n "format": "{FORMAT}"'.encode()
+    return start.startswith(file.read(0, len(start)))

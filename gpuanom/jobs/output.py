@@ -7,6 +7,7 @@ over that role once it is written, which is the last step before the scores move
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from gpuanom.core.model_file import is_safetensors
 from gpuanom.core.storage import TEMPORARY_SUFFIX, Location
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import ModelFileError, OutputError
 from gpuanom.jobs.lock import Lock
-from gpuanom.jobs.manifest import MANIFEST, fingerprint, read_manifest
+from gpuanom.jobs.manifest import MANIFEST, fingerprint, is_cut_short, read_manifest
 from gpuanom.jobs.tally import FILE, Tally
 from gpuanom.jobs.unit import Unit
 from gpuanom.jobs.writing import sync
@@ -63,7 +65,7 @@ class Output:
         self.tallies, self._model = own / "tallies", folder / MODEL
         # An object store cannot rename a folder; there, only _SUCCESS says that the scores are complete.
         self.scores = own / SCORES if folder.is_local else folder / SCORES
-        self._earlier = json.loads(self._job_file.read()) if self._job_file.exists() else read_manifest(folder)
+        self._earlier = self._earlier_job(overwrite)
         is_finished = self._earlier is not None and (folder / SUCCESS).exists()
         earlier = self._earlier or {}
         self.resumes = not (is_finished or overwrite) and earlier.get("identity") == self.identity
@@ -150,6 +152,23 @@ class Output:
         with self.folder.explaining_errors("write"):  # Directly, since a temporary file could be left behind.
             self.folder.fs.pipe_file((self.folder / SUCCESS).path, b"")
         sync(self.folder)
+
+    def _earlier_job(self, overwrite: bool) -> dict[str, Any] | None:
+        """The record of the job in the folder. If that is damaged, `overwrite` goes by the names that jobs write."""
+        if self._job_file.exists():
+            with suppress(ValueError):
+                return dict(json.loads(self._job_file.read()))
+            damaged = self._job_file
+        elif (manifest := read_manifest(self.folder)) or not self._model.exists():
+            return manifest
+        elif not (
+            (damaged := self.folder / MANIFEST).exists() and is_safetensors(self._model) and is_cut_short(damaged)
+        ):
+            return None
+        if not overwrite:
+            raise OutputError(f"{damaged} is damaged. Pass `overwrite` to discard the job in that folder.")
+        parts = filter(re.compile(r"(.*/)?part-\d{6,}\.parquet").fullmatch, _sizes_below(self.folder / SCORES))
+        return {"identity": None, "files": [*_RESULTS, *(f"{SCORES}/{part}" for part in parts)]}
 
     def _refuse_foreign_files(self) -> None:
         ours = {*self._earlier["files"], SUCCESS} if self._earlier else set()

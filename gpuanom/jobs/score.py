@@ -170,8 +170,9 @@ def score(
         The number of cores to use. By default, all of them.
     client : distributed.Client, optional
         A Dask client whose workers run the job.
-    cluster : {"local", "cuda"} or a scheduler's address, optional
+    cluster : {"local", "cuda", "auto"} or a scheduler's address, optional
         A Dask cluster to start or join for this call. A script that starts one needs a `__main__` guard.
+        "auto" is "cuda" for ten million rows or more on several GPUs, and otherwise no cluster.
     storage_options : dict, optional
         Passed to fsspec, to reach URLs.
     progress : bool, default=False
@@ -196,7 +197,7 @@ def score(
         raise InputError(f"`write` must be all or flagged, not {write!r}.")
     options = FitOptions.given(locals())
     fitting, saved = FitOptions(**options), _saved_model(model, options, storage_options)
-    if device == "cuda" and client is None and cluster in (None, "none"):
+    if device == "cuda" and client is None and cluster in (None, "none", "auto"):
         choose_device(device)
     folder, seconds = Location.of(output, storage_options), Counter[str]()
     with limited_threads(threads, fitting.params), Progress.of(progress) as shown, _storage_errors(folder):
@@ -211,7 +212,7 @@ def score(
         with locked(folder) as lock:
             out = Output(folder, identity, overwrite, lock)
             if not out.only_needs_publishing:
-                with open_executor(client, cluster, device) as executor:
+                with open_executor(client, cluster, device, dataset.n_rows) as executor:
                     _Job(dataset, out, executor, shown, seconds, device, identity).run(saved, fitting)
             manifest = read_manifest(folder) or {}
             out.publish(manifest["files"])
@@ -251,6 +252,7 @@ class _Job:
                 out.scores,
                 out.tallies,
                 self.identity["write"] == "flagged",
+                out.lock.guard(),
             )
             tally, redone = self._score(work, units)
         self.shown.stage("Collecting the strangest rows")

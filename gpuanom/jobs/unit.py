@@ -4,7 +4,7 @@ import posixpath
 import threading
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ import pyarrow as pa
 from gpuanom.core.storage import Location
 from gpuanom.core.threads import pipelined, prefetched, thread_count
 from gpuanom.device import Device
-from gpuanom.errors import InputError
+from gpuanom.errors import InputError, OutputError
 from gpuanom.jobs.executors.threads import heartbeat, in_background
 from gpuanom.jobs.folders import output_folders
 from gpuanom.jobs.tally import ROWS, GroupCounter, Tally
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 FEWEST_UNIT_ROWS, _ROWS_AT_ONCE, _MOST_UNIT_FILES = 1 << 16, 1 << 21, 128
 _UNITS_WANTED = 256  # Enough to keep a large machine's cores busy until the end.
+_MOST_CONFLICTS = 3
 _MOST_UNITS = 50_000  # A scheduler spends milliseconds on each unit.
 
 
@@ -65,6 +66,7 @@ class Work:
     scores: Location
     tallies: Location
     only_flagged: bool
+    require_lease: Callable[[], None] | None  # on object storage, where another job may take the folder over
 
 
 def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
@@ -86,7 +88,26 @@ def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
 
 
 def score_unit(work: Work, unit: Unit) -> Tally:
-    """Write the unit's part, then its tally. Each is written atomically, so running a unit twice does no harm."""
+    """Write the unit's part, then its tally. Each is written atomically, so running a unit twice does no harm.
+
+    Under a lease, a part is only ever created, and only the lease's holder removes one that is in the way. So a job
+    that wakes up after another has taken over cannot replace that job's scores.
+    """
+    if work.require_lease is None:
+        return _write_part(work, unit)
+    part = work.scores / unit.part
+    for _ in range(_MOST_CONFLICTS):
+        try:
+            return _write_part(work, unit)
+        except OutputError:
+            work.require_lease()
+            if not part.exists():
+                raise
+            part.remove()
+    return _write_part(work, unit)
+
+
+def _write_part(work: Work, unit: Unit) -> Tally:
     model, reader, threads = work.model, work.reader, thread_count()
     device = model.device_for(work.n_rows, work.device)
     schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1
@@ -119,8 +140,10 @@ def score_unit(work: Work, unit: Unit) -> Tally:
                 yield table
 
     part = work.scores / unit.part
-    with part.replacing(durable=False) as target, closing(tables()) as scored:
+    with part.replacing(durable=False, only_new=True) as target, closing(tables()) as scored:
         write_scores(scored, schema, target)
+        if work.require_lease:
+            work.require_lease()
     tally.groups, tally.part_bytes = groups.table(), part.size()
     in_background(partial(_record_as_finished, part, work.tallies / unit.tally_name, tally.encode()))
     return tally

@@ -45,6 +45,8 @@ class FitOptions:
 
     def __post_init__(self) -> None:
         detectors, share = self.detectors, self.contamination
+        if not isinstance(self.params, Mapping):
+            raise InputError(f"`params` must be a dictionary, not {self.params!r}.")
         if not detectors:
             raise InputError("`detector` must name at least one detector.")
         if not (share == "auto" or (isinstance(share, Real) and 0 <= float(share) <= 0.5)):

@@ -6,6 +6,8 @@
 // contiguous, 1 if each row is, 2 if rows are also whole, aligned 16-byte pieces.
 // The tile is tile[column][row]: a warp that reads any columns of 32 adjacent rows meets no bank conflict.
 
+#include "widened.cuh"
+
 #define SMALLEST 0x1p-50f
 #define LARGEST 0x1p50f
 #define LN2 0.6931471805599453
@@ -15,16 +17,6 @@ struct __align__(16) SingleScaling { float high, low, scale, limit; };
 struct __align__(16) Scaling { double center, scale, guard_scale, guard_cap; SingleScaling single; };
 
 __device__ inline float infinity() { return __uint_as_float(0x7F800000); }
-
-// CuPy compiles with -ftz=true, under which a plain conversion would turn a denormal float into zero.
-__device__ inline double widened(double cell) { return cell; }
-#ifdef __CUDA_ARCH__
-__device__ inline double widened(float cell) {
-  double wide;
-  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(cell));
-  return wide;
-}
-#endif
 
 __device__ inline float excess_of(double deviation, const Scaling& by) {
   double ratio = fabs(deviation) * by.guard_scale;

@@ -1,6 +1,7 @@
 // How many fences from its median each row's farthest value lies; 0 if none is past its fence. A thread owns a row.
 // `values` is values[column][row]. A column's row of `table` is its median, its fence, and the start and slope of
 // the excess past it. Defines: real.
+#include "widened.cuh"
 
 extern "C" __global__ void largest_excess(
     int count, const real* __restrict__ values, int columns, const double* __restrict__ table,
@@ -10,7 +11,7 @@ extern "C" __global__ void largest_excess(
   double largest = 0;
   for (long long column = 0; column < columns; column++) {
     const double* own = table + 4 * column;
-    double value = values[column * count + row], distance = fabs(value - own[0]);
+    double value = widened(values[column * count + row]), distance = fabs(value - own[0]);
     if (distance > own[1]) {
       double excess = fmin(__dadd_rn(own[2], __dmul_rn(distance, own[3])), 1e300);
       largest = fmax(largest, isinf(value) ? distance : excess);

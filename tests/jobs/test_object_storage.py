@@ -234,3 +234,20 @@ def test_inspect_shows_a_signed_address_without_its_signature(bucket, server):
 def test_credentials_in_an_s3_url_are_refused_without_being_shown(bucket, storage):
     with pytest.raises(InputError, match=f"^{bucket}/in cannot take credentials"):
         names(f"s3://key:a/{SECRET}@{bucket.path}/in", storage)
+
+
+@pytest.mark.parametrize("loses_lease", [True, False])
+def test_a_part_that_appears_during_an_upload_is_replaced_only_by_the_leases_holder(loses_lease, bucket, server):
+    part, lease, seen = bucket / "out/scores/k=1/part-000000.parquet", bucket / "out" / LOCK_NAME, []
+
+    def another_job_writes_first(method, url):
+        if method == "PUT" and "part-000000" in url and not seen:
+            seen.append(url)
+            part.write(b"another job's")
+            if loses_lease:
+                lease.write(json.dumps(json.loads(lease.read()) | {"owner": "another job"}).encode())
+
+    server.fault = another_job_writes_first
+    with pytest.raises(OutputError, match="lost its lease") if loses_lease else nullcontext():
+        gpuanom.score(f"{bucket}/in", f"{bucket}/out", storage_options=server.options, **FAST)
+    assert part.read(0, 4) == (b"anot" if loses_lease else b"PAR1")

@@ -1,10 +1,11 @@
-"""Writing only the flagged rows."""
+"""Writing only the flagged rows, and writing over a damaged job."""
 
 import pyarrow.compute as pc
 import pytest
 
 import gpuanom
-from tests.jobs.lakes import files_in, scores_in, trips, write
+from gpuanom.errors import OutputError
+from tests.jobs.lakes import files_in, job, scores_in, trips, write
 
 
 @pytest.mark.parametrize("contamination", [0.05, 0])
@@ -16,3 +17,14 @@ def test_only_flagged_rows_are_written_but_all_are_counted(contamination, tmp_pa
     assert scores_in(tmp_path / "some") == scores_in(tmp_path / "all").filter(pc.field("is_anomaly"))
     assert (some.rows, some.flagged, some.manifest["rows"]["written"]) == (900, whole.flagged, 900 * contamination)
     assert files_in(tmp_path / "some")["top.parquet"] == files_in(tmp_path / "all")["top.parquet"]
+
+
+@pytest.mark.parametrize("record", ["manifest.json", "_gpuanom/job.json"])
+def test_overwrite_gets_past_a_damaged_record(record, tmp_path):
+    lake, out = write(tmp_path / "in", [trips(300)]), tmp_path / "out"
+    expected = job(lake, out)
+    (out / record).parent.mkdir(exist_ok=True)
+    (out / record).write_bytes((out / "manifest.json").read_bytes()[:40])
+    with pytest.raises(OutputError, match=f"{record} is damaged"):
+        job(lake, out)
+    assert job(lake, out, overwrite=True) == expected

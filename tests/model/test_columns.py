@@ -158,3 +158,11 @@ def test_an_embedding_is_scored_when_there_is_nothing_else(kind, tmp_path, rng):
     write(tmp_path / "ragged", [pa.table({"vector": [[1.0] * 4, [1.0] * 3]})])
     with pytest.raises(InputError, match=r"part-0.parquet: Column 'vector' must hold lists of one length"):
         job(tmp_path / "ragged", tmp_path / "bad", model=model)
+
+
+def test_a_period_is_the_same_in_a_frame_and_in_a_file(tmp_path, rng):
+    frame = gaussian(rng, 300).assign(month=pd.period_range("2024-01", periods=300, freq="M"))
+    frame.to_parquet(tmp_path / "in.parquet")
+    model = gpuanom.fit(tmp_path / "in.parquet", columns=["x0", "month"])
+    scores = job(tmp_path / "in.parquet", tmp_path / "out", model=model)["anomaly_score"]
+    assert model.anomaly_score(frame).tolist() == scores.to_pylist()

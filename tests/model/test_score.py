@@ -1,6 +1,7 @@
 """The table score: a calibrated sum of surprises."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from gpuanom.device import CPU, choose_device, to_host
 from gpuanom.errors import InputError
 from gpuanom.model.catalog import DETECTORS
 from gpuanom.model.surprise import Surprise
+from tests.conftest import needs_gpu
 from tests.data import NSL_KDD, needs_real_data
 from tests.jobs.lakes import scores_in
 from tests.model.helpers import fitted, gaussian, mixed, ranks
@@ -144,3 +146,14 @@ def test_served_rows_take_any_spelling_of_a_value(tmp_path, rng):
 def test_categories_find_the_intrusions():
     logs = pd.read_parquet(NSL_KDD)
     assert average_precision_score(logs["label"], gpuanom.fit(NSL_KDD, exclude="label").anomaly_score(logs)) >= 0.65
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", [{}, {"by": "site"}, {"detector": "knn"}], ids=str)
+def test_denormal_columns_score_the_same_on_a_gpu(options, tmp_path, rng):
+    frame = gaussian(rng, 400, 2).assign(tiny=rng.normal(0, 1e-41, 400)).astype("f4").assign(site=["a", "b"] * 200)
+    frame.loc[7, "tiny"] = np.float32(5e-39)
+    on_cpu = fitted(tmp_path, frame, **options)
+    on_gpu = replace(on_cpu, device="cuda")
+    assert on_gpu.anomaly_score(frame).equals(on_cpu.anomaly_score(frame)) and on_gpu.predict(frame)[7] == -1
+    np.testing.assert_allclose(on_gpu.explain(frame[:9]), on_cpu.explain(frame[:9]), atol=1e-6)

@@ -1,10 +1,12 @@
 """Running a job's tasks on this process's threads, and choosing between that and a cluster."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from importlib.util import find_spec
 from numbers import Integral
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,6 +15,7 @@ import pyarrow as pa
 
 from gpuanom.core.storage import Location
 from gpuanom.core.threads import parallel_map, thread_count, thread_limit
+from gpuanom.device import gpu_count
 from gpuanom.errors import InputError
 from gpuanom.inputs import MatrixRows, Rows
 
@@ -23,6 +26,7 @@ S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
 
+_FEWEST_CLUSTER_ROWS = 10_000_000  # Starting a worker on every GPU takes several seconds.
 _BACKGROUND_THREADS = 8  # They only wait for storage, and a disk commits several files at once.
 _heartbeat: ContextVar[Callable[[int], None]] = ContextVar("heartbeat", default=lambda rows: None)
 _background: ContextVar[Callable[[Callable[[], None]], None]] = ContextVar("background", default=lambda step: step())
@@ -132,10 +136,12 @@ class Executor:
 
 
 @contextmanager
-def open_executor(client: "Client | None", cluster: str | None, device: str) -> Iterator[Executor]:
+def open_executor(client: "Client | None", cluster: str | None, device: str, n_rows: int) -> Iterator[Executor]:
     """The executor for the caller's client, the named cluster, or this process's threads."""
     if client is not None and cluster is not None:
         raise InputError("Pass either `client` or `cluster`, not both.")
+    if cluster == "auto":
+        cluster = "cuda" if device != "cpu" and _repays_a_gpu_cluster(n_rows) else None
     if client is None and cluster in (None, "none"):
         yield Executor()
         return
@@ -143,3 +149,11 @@ def open_executor(client: "Client | None", cluster: str | None, device: str) -> 
 
     with open_cluster(client, cluster, device, _requested_threads.get()) as executor:
         yield executor
+
+
+def _repays_a_gpu_cluster(n_rows: int) -> bool:
+    if n_rows < _FEWEST_CLUSTER_ROWS or gpu_count() < 2:
+        return False
+    if not (has_dask_cuda := find_spec("dask_cuda") is not None):
+        warnings.warn("Using several GPUs needs dask-cuda, from the cuda12 or cuda13 extra.", stacklevel=5)
+    return has_dask_cuda

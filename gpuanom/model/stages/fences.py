@@ -11,6 +11,7 @@ from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device
 from gpuanom.device.cache import DeviceCache
+from gpuanom.device.denormals import without_denormals
 from gpuanom.device.launch import launch
 from gpuanom.model.batch import Batch, zeros
 from gpuanom.model.columns import Columns
@@ -53,7 +54,7 @@ class Fences(Stage):
         total = zeros(len(batch), device)
         self._add(_largest_excesses(batch, table), total, device)
         with np.errstate(all="ignore"):
-            distances = xp.abs(batch.values - table[:, 0])
+            distances = xp.abs(without_denormals(batch.values, xp) - table[:, 0])
             parts = xp.where(distances > table[:, 1], 1 + xp.log2(table[:, 2] + distances * table[:, 3]), 0)
         is_infinite = xp.isinf(batch.values)
         parts = xp.where(is_infinite.any(axis=1, keepdims=True), is_infinite, xp.minimum(parts, 1000))

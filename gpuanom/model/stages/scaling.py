@@ -8,6 +8,7 @@ import numpy as np
 from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device
+from gpuanom.device.denormals import without_denormals
 from gpuanom.errors import InputError
 from gpuanom.model.options import SAMPLE_ROWS
 from gpuanom.model.profile import Profile
@@ -78,5 +79,7 @@ class Scaling:
         """Columns in units of their spread. A missing value becomes the median."""
         xp = device.xp
         with np.errstate(over="ignore"):
-            Z = (X - device.put(self.median)) / device.put(np.where(self.spread > 0, self.spread, 1.0))
+            Z = (without_denormals(X, xp) - device.put(self.median)) / device.put(
+                np.where(self.spread > 0, self.spread, 1.0)
+            )
         return xp.where(xp.isnan(Z), 0.0, xp.clip(Z, -_FARTHEST, _FARTHEST))

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuanom.core.typing import Array
 from gpuanom.device import Device, to_host
+from gpuanom.device.denormals import without_denormals
 from gpuanom.errors import InputError
 
 METRICS = ("euclidean", "manhattan", "chebyshev", "cosine")
@@ -101,21 +102,9 @@ def sum_columns(matrix: Array) -> Array:
     return total
 
 
-def _without_denormals(X: Array, xp: ModuleType) -> Array:
-    """The same values, as float64 if any is a float32 denormal, which a GPU's arithmetic would take for zero."""
-    if xp is np or X.dtype != np.float32:
-        return X
-    bits = X.view("i4")
-    sizes = bits & 0x7FFFFFFF
-    is_denormal = (sizes > 0) & (sizes < 1 << 23)
-    if not is_denormal.any():
-        return X
-    return xp.where(is_denormal, xp.where(bits < 0, -sizes, sizes).astype("f8") * 2.0**-149, X.astype("f8"))
-
-
 def _prepared(X: Array, metric: str, xp: ModuleType) -> tuple[Array, float]:
     """The rows before scaling, and their largest magnitude."""
-    X = _without_denormals(X, xp)
+    X = without_denormals(X, xp)
     peak = float(xp.abs(X).max())
     if not math.isfinite(peak):
         raise InputError(
