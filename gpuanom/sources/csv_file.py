@@ -24,13 +24,15 @@ _SEPARATORS = "' \u2019\u00a0\u202f"  # between thousands, whatever the decimal 
 _WITH_POINT = rf"[-+]?(\d*|[1-9]\d{{0,2}}((,\d\d)*[,{_SEPARATORS}]\d{{3}})+)(\.\d*)?([eE][-+]?\d+)?"
 _WITH_COMMA = rf"[-+]?(\d*|[1-9]\d{{0,2}}([.{_SEPARATORS}]\d{{3}})+)(,\d*)?([eE][-+]?\d+)?"
 _DECORATION = "[-+\u2212()<>$\u20ac\u00a3\u00a5% \u00a0]*"
-_LIKE_A_NUMBER = f"{_DECORATION}({_WITH_POINT}|{_WITH_COMMA}){_DECORATION}"
+_UNIT = r" [a-zA-Z\x{b0}/]{1,4}"
+_LIKE_A_NUMBER = f"{_DECORATION}({_WITH_POINT}|{_WITH_COMMA})({_DECORATION}|{_UNIT})"
 _TIME_TYPES = {
     "DATE": pa.date32(),
     "TIME": pa.time64("us"),
     "TIMESTAMP": pa.timestamp("us"),
     "TIMESTAMP WITH TIME ZONE": pa.timestamp("us", "UTC"),
 }
+_TIME_PATTERNS = {"DATE": "[^:]*", "TIMESTAMP": "[^:]*(:[0-9:. ]*)?", "TIMESTAMP WITH TIME ZONE": ".*"}
 
 
 class _Reading(NamedTuple):
@@ -123,11 +125,10 @@ class _Column:
                     sql = f"try_strptime({value}, {sql_literal(own)})::{kind}"
                     self._readings[key] = _Reading(_TIME_TYPES[kind], sql)
         elif kind in _TIME_TYPES:
-            # The cast to a date would drop a time of day that first appears far down the file.
-            sql = _if_matches(value, "[^:]*" if kind == "DATE" else ".*", f"try_cast({value} as {kind})")
-            self._readings["time"] = _Reading(_TIME_TYPES[kind], sql)
-            if kind == "DATE":
-                self._readings["timestamp"] = _Reading(pa.timestamp("us"), f"try_cast({value} as TIMESTAMP)")
+            # A time of day or a zone may first appear far down the file, and a narrower cast would drop it.
+            for own in [kind] if kind == "TIME" else [own for own in _TIME_PATTERNS if own >= kind]:
+                sql = _if_matches(value, _TIME_PATTERNS.get(own, ".*"), f"try_cast({value} as {own})")
+                self._readings[own] = _Reading(_TIME_TYPES[own], sql)
         else:
             self._readings["boolean"] = _Reading(pa.bool_(), _if_matches(value, "(?i)true|false", f"{value}::BOOLEAN"))
 
@@ -141,13 +142,15 @@ class _Column:
     @property
     def totals(self) -> str:
         value = self._value
+        has_digit = _if_matches(value, r".*\d.*", "1")
         totals = {key: f"count({reading.sql})" for key, reading in self._readings.items()}
         totals |= {"values": f"count({value})", "longest": f"max(strlen({self.raw}))"}
         totals["like_numbers"] = (
-            f"count(coalesce({self._readings['float'].sql}, {_if_matches(value, _LIKE_A_NUMBER, '1')}))"
+            f"count(coalesce({self._readings['float'].sql}, {_if_matches(value, _LIKE_A_NUMBER, has_digit)}))"
         )
         totals["codes"] = "count(" + _if_matches(value, r"0\d+|\d{20,}", "1") + ")"
-        totals["markers"] = f"list(distinct {self.raw}) filter ({self.raw} in {sql_literal(_MARKERS)})"
+        totals["same_width"] = f"min(strlen({value})) = max(strlen({value}))"
+        totals["markers"] = f"list(distinct {self.raw}) filter ({_is_in(self.raw, _MARKERS)})"
         return "{" + ", ".join(f"'{key}': {sql}" for key, sql in totals.items()) + "}"
 
     @property
@@ -161,7 +164,9 @@ class _Column:
     @property
     def _holds_codes(self) -> bool:
         """Whether it holds digits, such as postcodes, that would not survive as numbers."""
-        return bool(self.found["codes"]) and self.found["float"] - self.found["integer"] <= self.found["codes"]
+        found = self.found
+        are_usual = found["same_width"] or 20 * found["codes"] > found["values"]  # a stray 07 is just a number
+        return bool(found["codes"] and are_usual and found["float"] - found["integer"] <= found["codes"])
 
     @property
     def is_unclear(self) -> bool:
@@ -190,7 +195,8 @@ class _Column:
         is_ambiguous = bool(self.fitting)
         uses_commas = "float" in self.fitting or (not is_ambiguous and found["comma"] > found["float"])
         types = {f"c{index}": "VARCHAR" for index in range(len(self._dialect.types))} | {self.raw: "DOUBLE"}
-        options = {"columns": types, "nullstr": _MISSING, "decimal_separator": "," if uses_commas else "."}
+        padded = list({left + text + right for text in _MISSING for left in ("", " ") for right in ("", " ")})
+        options = {"columns": types, "nullstr": padded, "decimal_separator": "," if uses_commas else "."}
         unfit = reader.first_unfit(self._dialect.options | options, self.raw)
         place, text = (f", line {unfit[0]}", repr(unfit[1][:40])) if unfit else ("", "a value")
         problem = "in which the separator may mark decimals or thousands" if is_ambiguous else "which is not a number"
@@ -198,7 +204,12 @@ class _Column:
 
 
 def _unless_in(sql: str, texts: list[str]) -> str:
-    return f"if({sql} in ({', '.join(map(sql_literal, texts))}), null, {sql})"
+    return f"if({_is_in(sql, texts)}, null, {sql})"
+
+
+def _is_in(sql: str, texts: list[str]) -> str:
+    """DuckDB would turn each long `in` list into a join, which is slow to plan for a wide file."""
+    return f"list_contains({sql_literal(texts)}, {sql})"
 
 
 def _if_matches(sql: str, pattern: str, then: str) -> str:

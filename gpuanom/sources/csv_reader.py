@@ -58,13 +58,16 @@ class CsvReader:
             if (skip := int(str(found.options["skip"])) + 1) > _MOST_TITLE_LINES:
                 return first
             found = self._sniff({"nullstr": missing, "skip": skip, "delim": found.options["delim"]})
-        if found is not first and not found.options["header"]:
+        if not found.options["header"]:
             found = first
-        if (skip := int(str(found.options["skip"]))) > (_MOST_TITLE_LINES if found.options["header"] else 0):
+        skip, location = int(str(found.options["skip"])), self.file.location
+        if skip > (_MOST_TITLE_LINES if found.options["header"] else 0):
             raise InputError(
-                f"{self.file.location}, line {skip + 1}: the rows from here on have {len(found.types)} values, and "
-                "the lines above them do not. Fix the header, or put quotes around values that hold the delimiter."
+                f"{location}, line {skip + 1}: the rows from here on have {len(found.types)} values, and the lines "
+                "above them do not. Fix the header, or put quotes around values that hold the delimiter."
             )
+        if not found.options["header"]:  # It could be a row, or a header such as 2023,2024.
+            raise InputError(f"{location}, line 1: this looks like a row. Add a header whose names are not numbers.")
         return found
 
     def first_unfit(self, options: Mapping[str, object], column: str) -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""What Delta and Iceberg tables share: live Parquet files, read without their deleted rows and in the table's schema."""
+"""What Delta and Iceberg tables share: Parquet files, read without their deleted rows and in the table's schema."""
 
 import hashlib
 import zlib
@@ -109,7 +109,9 @@ class SnapshotSource(ParquetSource):
             raise
         except ImportError as error:
             raise InputError(f"Reading {location} needs {error.name}. Run: pip install {cls.install}") from None
-        except Exception as error:  # each library has many errors of its own, and they may quote credentials
+        except BaseException as error:  # each library has many errors of its own, and they may quote credentials
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # a failure in Rust
+                raise
             cause = f"{error.filename} is missing." if getattr(error, "errno", 0) == 2 else location.explain(error)  # type: ignore[attr-defined]
             raise InputError(f"Cannot read the {cls.format} table's log for {location}: {cause}") from None
 

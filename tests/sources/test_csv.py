@@ -96,6 +96,11 @@ VALUES = [
     (["TRUE", "false"], [True, False]),
     (["13/02/2024", "01/02/2024"], [datetime.date(2024, 2, 13), datetime.date(2024, 2, 1)]),
     (["03/02/2024", "01/02/2024"], ["03/02/2024", "01/02/2024"]),
+    (["7"] * 30 + ["07"], [7] * 31),
+    (
+        ["2024-01-01"] * 30_000 + ["2024-01-01 02:00:00+02:00"],
+        [datetime.datetime(2024, 1, 1, tzinfo=datetime.UTC)] * 30_001,
+    ),
     (["1"] * 30_000 + ["1.5"], [1] * 30_000 + [1.5]),
     ([""] * 30_000 + ["1.5"], [None] * 30_000 + [1.5]),
 ]
@@ -118,6 +123,9 @@ REFUSED = [
     ("a\n1,5\n2,5\n3,25\n", "line 2: the rows from here on have 2 values"),
     (with_line("1,2,3,Zoë").encode("latin-1"), "line 100: the text is not UTF-8"),
     ("a,b\n", "no rows"),
+    ("0,1\n" + "1.5,2\n" * 9, "line 1: this looks like a row"),
+    ("a,b\n" + "5 kg,2\n6.5 kg,3\n" * 9, "line 2: the column 'a' .* '5 kg'"),
+    ("a,b\n1.5,1\n NA ,2\nx,3\n2,2\n", "line 4: the column 'a' .* 'x'"),
 ]
 
 
