@@ -5,13 +5,14 @@ for the copy in its cache. Left to itself, LLVM also keeps a leaf's sums in memo
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from gpuanom.device.vectors import broadcast
+from gpuanom.device.vectors import HAS_AVX512, broadcast
 from gpuanom.neighbors.search.space import CHEBYSHEV, EUCLIDEAN, MANHATTAN
 from gpuanom.neighbors.search.tree import LEAF
 
@@ -20,6 +21,8 @@ intrinsic: Any = extending.intrinsic
 
 # A box's columns are taken in vectors of each of these widths in turn.
 _BOX_WIDTHS = (16, 4, 1)
+# The queries and points of one tile of a matrix product. Its sums take 12 vector registers, and AVX2 has 16.
+TILE_ROWS, _TILE_POINTS = 6, 32 if HAS_AVX512 else 16
 
 
 def _vector_at(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, width: int = LEAF) -> Any:
@@ -29,11 +32,16 @@ def _vector_at(context: Any, builder: Any, array_type: Any, array: Any, offset: 
 
 
 def _bits(builder: Any, comparison: Any) -> Any:
-    return builder.zext(builder.bitcast(comparison, ir.IntType(LEAF)), ir.IntType(64))
+    return builder.zext(builder.bitcast(comparison, ir.IntType(comparison.type.count)), ir.IntType(64))
 
 
 def _larger(builder: Any, first: Any, second: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+def _multiply_add(builder: Any, type_name: str, *operands: Any) -> Any:
+    kind = ir.FunctionType(operands[0].type, [operands[0].type] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.{type_name}"), operands)
 
 
 def _combine(builder: Any, norm: int, first: Any, second: Any) -> Any:
@@ -137,27 +145,54 @@ def leaf_sum(typing: Any, values: Any) -> Any:
 @intrinsic
 def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
     """`first * second + addend` in float64, as one instruction on a processor that has it."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        double = ir.DoubleType()
-        function = builder.module.declare_intrinsic("llvm.fmuladd", [double], ir.FunctionType(double, [double] * 3))
-        return builder.call(function, arguments)
-
-    return types.float64(*[types.float64] * 3), generate
+    return types.float64(*[types.float64] * 3), lambda context, builder, _, given: _multiply_add(builder, "f64", *given)
 
 
 @intrinsic
-def at_least(typing: Any, values: Any, offset: Any, biases: Any, bias_offset: Any, needed: Any) -> Any:
-    """A bit for each of the 32 values from flat `offset` on that, plus its bias, reaches `needed`."""
+def leaf_candidates(
+    typing: Any, leaves: Any, biases: Any, leaf: Any, queries: Any, first_row: Any, needed: Any, out: Any
+) -> Any:
+    """Multiply `TILE_ROWS` queries from `first_row` on by a leaf's points in float32, keeping the sums in registers.
+
+    Each query's element of `out` gets a bit for each point whose product plus its bias reaches the query's `needed`.
+    Returns whether any bit is set.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value = builder.load(_vector_at(context, builder, values, *arguments[:2]), align=4)
-        bias = builder.load(_vector_at(context, builder, biases, *arguments[2:4]), align=4)
-        return _bits(
-            builder, builder.fcmp_ordered(">=", builder.fadd(value, bias), broadcast(builder, arguments[4], LEAF))
-        )
+        leaves_value, biases_value, leaf_value, queries_value, first, needed_value, out_value = arguments
+        matrix = context.make_array(queries)(context, builder, queries_value)
+        needed_data = context.make_array(needed)(context, builder, needed_value).data
+        out_data = context.make_array(out)(context, builder, out_value).data
+        columns, index = builder.extract_value(matrix.shape, 1), first.type
+        rows = [builder.add(first, index(row)) for row in range(TILE_ROWS)]
+        row_data = [builder.gep(matrix.data, [builder.mul(row, columns)]) for row in rows]
+        vector, found = ir.VectorType(ir.FloatType(), _TILE_POINTS), [index(0)] * TILE_ROWS
 
-    return types.int64(values, types.intp, biases, types.intp, values.dtype), generate
+        def points_at(array_type: Any, array: Any, line: Any, part: int) -> Any:
+            offset = builder.add(builder.mul(line, index(LEAF)), index(part))
+            return builder.load(_vector_at(context, builder, array_type, array, offset, _TILE_POINTS), align=4)
+
+        for part in range(0, LEAF, _TILE_POINTS):
+            sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
+            with cgutils.for_range(builder, columns) as loop:
+                values = points_at(
+                    leaves, leaves_value, builder.add(builder.mul(leaf_value, columns), loop.index), part
+                )
+                for data, total in zip(row_data, sums, strict=True):
+                    own = broadcast(builder, builder.load(builder.gep(data, [loop.index])), _TILE_POINTS)
+                    builder.store(
+                        _multiply_add(builder, f"v{_TILE_POINTS}f32", own, values, builder.load(total)), total
+                    )
+            bias = points_at(biases, biases_value, leaf_value, part)
+            for place, (row, total) in enumerate(zip(rows, sums, strict=True)):
+                least = broadcast(builder, builder.load(builder.gep(needed_data, [row])), _TILE_POINTS)
+                bits = _bits(builder, builder.fcmp_ordered(">=", builder.fadd(builder.load(total), bias), least))
+                found[place] = builder.or_(found[place], builder.shl(bits, index(part)))
+        for place, bits in enumerate(found):
+            builder.store(bits, builder.gep(out_data, [index(place)]))
+        return builder.icmp_unsigned("!=", reduce(builder.or_, found), index(0))
+
+    return types.boolean(leaves, biases, types.intp, queries, types.intp, needed, out), generate
 
 
 @intrinsic

@@ -30,16 +30,6 @@ def load_query(packed: Array, row: int, query: Array) -> None:
 
 
 @inlined
-def point_distance(points: Array, position: int, query: Array) -> float:
-    """The squared Euclidean distance, bit for bit as `leaf_distances` gives it."""
-    total = points.dtype.type(0)
-    for column in range(len(query)):
-        gap = points[position, column] - query[column]
-        total += gap * gap
-    return total
-
-
-@inlined
 def box_distance(boxes: Array, node: int, query: Array, norm: int) -> float:
     """At most the reduced distance to any point in the box. The factor covers the difference in rounding."""
     return distance_to_box(boxes, node, query, norm) * (1 - (len(query) + 2) * 2.0**-22)
