@@ -71,7 +71,7 @@ def _each_norm(builder: Any, chosen: Any) -> Iterator[int]:
 
 @intrinsic
 def leaf_distances(typing: Any, leaves: Any, leaf: Any, query: Any, norm: Any, bound: Any, out: Any) -> Any:
-    """Write the reduced distances from `query` to a leaf's points into `out`. A bit for each that is within `bound`."""
+    """Write the reduced distances from `query` to a leaf's points into `out`. Returns a mask of those in `bound`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         leaves_value, leaf_value, query_value, chosen, bound_value, out_value = arguments
@@ -116,8 +116,10 @@ def distance_to_box(typing: Any, boxes: Any, node: Any, query: Any, norm: Any) -
                     sums = cgutils.alloca_once_value(builder, zeros)
                     with cgutils.for_range_slice(builder, start, stop, index(width)) as (column, _):
                         low, negated_high, value = (
-                            builder.load(_vector_at(context, builder, *array, builder.add(at, column), width), align=4)
-                            for *array, at in starts
+                            builder.load(
+                                _vector_at(context, builder, kind, array, builder.add(at, column), width), align=4
+                            )
+                            for kind, array, at in starts
                         )
                         gap = _larger(builder, builder.fsub(low, value), builder.fadd(negated_high, value))
                         gap = _larger(builder, gap, zeros)
@@ -137,7 +139,7 @@ def leaf_sum(typing: Any, values: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = builder.load(_vector_at(context, builder, values, arguments[0], cgutils.intp_t(0)), align=4)
-        return _combine_lanes(builder, MANHATTAN, vector)
+        return _combine_lanes(builder, MANHATTAN, vector)  # which adds them
 
     return values.dtype(values), generate
 
@@ -197,5 +199,5 @@ def leaf_candidates(
 
 @intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
-    """The place of the lowest set bit of a number that is not zero."""
+    """The index of the lowest set bit of a number that is not zero."""
     return types.int64(types.int64), lambda context, builder, _, given: builder.cttz(given[0], cgutils.true_bit)

@@ -21,6 +21,7 @@ _LOWEST_AFFINITY = -3e38
 
 
 def search_tiles(index: Index, queries: Queries, distances: Array, positions: Array, device: Device) -> None:
+    """Fill in the squared distances and the positions of each query's nearest points."""
     tree, (count, k), on_gpu = index.tree(device), distances.shape, isinstance(device, Gpu)
     steps, stage = tile_shape(tree.points.shape[1]) if on_gpu else (0, 1)
 
@@ -43,6 +44,7 @@ def search_tiles(index: Index, queries: Queries, distances: Array, positions: Ar
 
 @inlined
 def _needed_affinity(margins: Array, row: int, bound: float, scale: float) -> float:
+    """The least affinity of any point within the squared distance `bound` of a query; see `Rounding.margins`."""
     radius = math.sqrt(bound) * scale
     return max(margins[row, 0] - radius * (margins[row, 1] + radius * margins[row, 2]), _LOWEST_AFFINITY)
 

@@ -37,7 +37,7 @@ def box_distance(boxes: Array, node: int, query: Array, norm: int) -> float:
 
 @inlined
 def start_walk(first_leaf: int, leaf: int) -> tuple[int, int]:
-    """A walk is a node, and a bit for each of its ancestors, itself first, whose sibling is still to do."""
+    """A walk is the current node and a mask. Bit i is set if the sibling of the node i levels up is still to visit."""
     return first_leaf + leaf, first_leaf - 1
 
 
