@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from numba import njit
 from numba.extending import register_jitable
 from scipy.special import ndtri
 
+from gpuanom.core.compiling import loop
 from gpuanom.core.threads import parallel_ranges, thread_count
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device, to_host
@@ -45,7 +45,8 @@ def grow(
     grow_on_gpu = None if device.xp is np else _gpu_grower()
     device = device if grow_on_gpu else CPU
     size, n_columns = members.shape[1], sample.shape[1]
-    rules = Rules(device.put(sample), device.put(_NORMALS), device.put(units), max_depth, tag_mask(n_columns))
+    rules = Rules(device.put(sample), device.put(units), max_depth, tag_mask(n_columns))
+    normals = device.put(_NORMALS) if terms else None
     # An oblique cut may miss all of a node's rows, so only depth bounds its splits.
     most_splits = max(1, min(2**max_depth - 1, size // 2 * max_depth if terms else size - 1))
     column_terms = 0 if terms == n_columns else max(terms, 1)
@@ -69,9 +70,9 @@ def grow(
         )
         workspace.members[:, 0] = device.put(np.sort(members[start:stop]))  # sorted rows prefetch well
         if grow_on_gpu:
-            grow_on_gpu(rules, workspace, device)
+            grow_on_gpu(rules, normals, workspace, device)
         else:
-            _grow_trees_on_cpu(rules, workspace)
+            _grow_trees_on_cpu(rules, normals, workspace)
         return _collect_trees(workspace)
 
     at_once = max(1, _SCRATCH_BYTES // (8 * size + most_splits * (36 + 6 * terms)))
@@ -85,15 +86,16 @@ def grow(
 def _collect_trees(workspace: Workspace) -> Trees:
     counts = to_host(workspace.split_counts)
     most = int(counts.max())
-    used = np.arange(most) < counts[:, None]
+    used = (np.arange(most) < counts[:, None]).ravel()
     links = to_host(workspace.links[:, : 2 * most + 1])
     links = np.where(links < 0, links, links + (np.cumsum(counts, dtype="i4") - counts)[:, None])
-    splits = (to_host(array[:, :most])[used] for array in (workspace.cuts, workspace.columns, workspace.weights))
-    return Trees(links[:, 0], links[:, 1:].reshape(len(links), most, 2)[used], *splits)
+    outputs = (to_host(array[:, :most]) for array in (workspace.cuts, workspace.columns, workspace.weights))
+    by_split = links[:, 1:].reshape(len(links), most, 2), *outputs
+    return Trees(links[:, 0], *(array.reshape(used.size, *array.shape[2:]).compress(used, 0) for array in by_split))
 
 
 @cache
-def _gpu_grower() -> Callable[[Rules, Workspace, Device], None] | None:
+def _gpu_grower() -> Callable[[Rules, Array | None, Workspace, Device], None] | None:
     """The function that grows trees on a GPU, or None without numba-cuda and its compiler."""
     try:
         import numba_cuda  # noqa: F401  # Numba's own CUDA target does not work with current drivers
@@ -121,8 +123,7 @@ def _sync() -> None:
     pass
 
 
-# Nothing here allocates, and counting references to views would cost more than the work on a row.
-@njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
-def _grow_trees_on_cpu(rules: Rules, workspace: Workspace) -> None:
+@loop
+def _grow_trees_on_cpu(rules: Rules, normals: np.ndarray | None, workspace: Workspace) -> None:
     for tree in range(len(workspace.keys)):
-        grow_tree(0, 1, _lowest, _rank, _sync, rules, workspace, tree)
+        grow_tree(0, 1, _lowest, _rank, _sync, rules, normals, workspace, tree)

@@ -1,11 +1,13 @@
 """`grow_tree` compiled for CUDA, with one warp per tree. This is the only module that needs numba-cuda."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 from numba import cuda
 from numba.extending import register_jitable
 
+from gpuanom.core.typing import Array
 from gpuanom.device import Device, on_gpu
 from gpuanom.forest.grow_tree import Rules, Workspace, grow_tree
 
@@ -39,21 +41,29 @@ def _sync() -> None:
     cuda.syncwarp(_ALL_LANES)
 
 
-def grow_trees(rules: Rules, workspace: Workspace) -> None:
-    grow_tree(np.int64(cuda.threadIdx.x), _WARP, _lowest, _rank, _sync, rules, workspace, np.int64(cuda.blockIdx.x))
+def grow_trees(rules: Rules, normals: Array, workspace: Workspace) -> None:
+    lane, tree = np.int64(cuda.threadIdx.x), np.int64(cuda.blockIdx.x)
+    if len(normals):
+        grow_tree(lane, _WARP, _lowest, _rank, _sync, rules, normals, workspace, tree)
+    else:
+        grow_tree(lane, _WARP, _lowest, _rank, _sync, rules, None, workspace, tree)
 
 
 _kernel = cuda.jit(cache=True)(grow_trees)
 
 
-def grow_on_gpu(rules: Rules, workspace: Workspace, device: Device) -> None:
-    """Fill `workspace`. The arrays of both are on the device."""
+def grow_on_gpu(rules: Rules, normals: Array | None, workspace: Workspace, device: Device) -> None:
+    """Fill `workspace`. All arrays are on the device."""
 
-    def for_numba(values: Rules | Workspace) -> Rules | Workspace:
-        return type(values)(*(cuda.as_cuda_array(v, sync=False) if on_gpu(v) else v for v in values))
+    def for_numba(value: Any) -> Any:
+        if isinstance(value, Rules | Workspace):
+            return type(value)(*map(for_numba, value))
+        return cuda.as_cuda_array(value, sync=False) if on_gpu(value) else value
 
+    if normals is None:  # which a kernel cannot be given
+        normals = device.xp.empty(0)
     device.synchronize()
     with cuda.gpus[device.xp.cuda.runtime.getDevice()], warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Grid size")  # a forest of few trees cannot fill the GPU
-        _kernel[len(workspace.keys), _WARP](for_numba(rules), for_numba(workspace))
+        _kernel[len(workspace.keys), _WARP](*map(for_numba, (rules, normals, workspace)))
         cuda.default_stream().synchronize()

@@ -31,7 +31,6 @@ class Rules(NamedTuple):
     """The inputs that all trees share."""
 
     sample: Array  # float32 (rows, columns), scaled
-    normals: Array  # quantiles of a Gaussian, since a GPU's log and cos differ from the host's
     units: Array  # for `scale="none"`, each column's unit; empty to divide weights by the node's ranges
     max_depth: int
     tag_mask: int  # an axis-parallel cut carries its column in these low bits where it can
@@ -122,6 +121,7 @@ def _axis_split(
 @register_jitable
 def _oblique_split(
     rules: Rules,
+    normals: Array,
     pool: Array,
     ranges: Array,
     varying: int,
@@ -151,7 +151,7 @@ def _oblique_split(
         if not chosen:
             continue
         unit = 1 / np.float64(np.float32(high - low)) if by_range else rules.units[pool[slot]] / largest_unit
-        exact = rules.normals[below(key, 3 * slot + 1, len(rules.normals))] * min(unit, _LARGEST_WEIGHT)
+        exact = normals[below(key, 3 * slot + 1, len(normals))] * min(unit, _LARGEST_WEIGHT)
         bits = np.float32(exact).view(np.uint32) >> np.uint32(16) if abs(exact) >= _SMALLEST_WEIGHT else np.uint32(0)
         at = term if len(columns) else slot
         if len(columns):
@@ -165,8 +165,6 @@ def _oblique_split(
 
 @register_jitable
 def _projection(sample: Array, row: int, columns: Array, normal: Array) -> np.float32:
-    if len(normal) == 0:
-        return sample[np.uint32(row), np.uint32(columns[0])]
     dot = 0.0
     for term in range(len(normal)):
         dot += normal[term] * np.float64(sample[np.uint32(row), np.uint32(columns[term] if len(columns) else term)])
@@ -181,10 +179,15 @@ def grow_tree(
     rank: Collective,
     sync: Collective,
     rules: Rules,
+    normals: Array | None,
     workspace: Workspace,
     tree: int,
 ) -> None:
-    """Grow tree `tree` of `workspace` breadth first."""
+    """Grow tree `tree` of `workspace` breadth first.
+
+    `normals` holds quantiles of a Gaussian, since a GPU's log and cos differ from the host's. It is None for
+    axis-parallel cuts, and Numba then leaves the oblique code out.
+    """
     pool, members, spans, links = (
         workspace.pools[tree],
         workspace.members[tree],
@@ -199,17 +202,18 @@ def grow_tree(
         start, stop, depth = spans[node, 0], spans[node, 1], spans[node, 2]
         rows, key = members[depth % 2, start:stop], draw(workspace.keys[tree], node)
         found = stop - start > 1 and depth < rules.max_depth
-        if found and len(normal) == 0:
-            column, cut = _axis_split(lane, lanes, lowest, rules, rows, pool, ranges, key)
-            found = column >= 0
+        if normals is None:
             if found:
-                workspace.columns[tree, splits, 0], cuts[splits] = column, cut
+                column, cut = _axis_split(lane, lanes, lowest, rules, rows, pool, ranges, key)
+                found = column >= 0
+                if found:
+                    workspace.columns[tree, splits, 0], cuts[splits] = column, cut
         elif found:
             varying = _all_ranges(lane, lanes, lowest, rules.sample, rows, pool, ranges)
             found = varying > 0
             if found and lane == 0:
                 columns, weights = workspace.columns[tree, splits], workspace.weights[tree, splits]
-                cuts[splits] = _oblique_split(rules, pool, ranges, varying, key, columns, weights, normal)
+                cuts[splits] = _oblique_split(rules, normals, pool, ranges, varying, key, columns, weights, normal)
         links[node] = splits if found else ~(stop - start)
         node += 1
         if not found:
@@ -219,7 +223,11 @@ def grow_tree(
         partitioned, columns, cut = members[(depth + 1) % 2], workspace.columns[tree, splits], cuts[splits]
         # Marking first and moving after lets the loads of many rows overlap.
         for index in range(lane, len(rows), lanes):
-            rows[index] ^= -np.int32(_projection(rules.sample, rows[index], columns, normal) > cut)
+            if normals is None:
+                value = rules.sample[np.uint32(rows[index]), np.uint32(columns[0])]
+            else:
+                value = _projection(rules.sample, rows[index], columns, normal)
+            rows[index] ^= -np.int32(value > cut)
         for first in range(0, len(rows), lanes):
             active = min(lanes, len(rows) - first)
             marked = rows[np.uint32(first + lane)] if lane < active else np.int32(0)

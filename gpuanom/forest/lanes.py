@@ -1,9 +1,6 @@
-"""A Numba value that holds one 32-bit word for each row of a tile, so that a whole tile stays in vector registers.
+"""A Numba value that holds one 32-bit word for each row of a tile, so that a whole tile stays in vector registers."""
 
-LLVM splits it into whatever vectors the processor has.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -13,9 +10,11 @@ from numba.extending import intrinsic, models, register_model
 
 from gpuanom.device.vectors import HAS_AVX512, broadcast
 
-LANES = 128 if HAS_AVX512 else 32  # three such values must fit in the registers
+# The words in a register, and the registers in a value. Two values and a few constants must fit in the processor.
+_WIDTH, _REGISTERS = (16, 12) if HAS_AVX512 else (8, 6)
+LANES = _WIDTH * _REGISTERS
 
-_WORDS, _FLOATS = ir.VectorType(ir.IntType(32), LANES), ir.VectorType(ir.FloatType(), LANES)
+_WORDS, _FLOATS = ir.VectorType(ir.IntType(32), _WIDTH), ir.VectorType(ir.FloatType(), _WIDTH)
 
 
 class _LanesType(types.Type):
@@ -28,28 +27,40 @@ _lanes = _LanesType("Lanes")
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _WORDS)
+        super().__init__(manager, kind, ir.ArrayType(_WORDS, _REGISTERS))
 
 
-def _emitting(emit: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda context, builder, signature, arguments: emit(builder, *arguments)
+def _registers(builder: Any, *values: Any) -> Iterable[tuple[Any, ...]]:
+    """The first register of each value, then the second of each, and so on."""
+    return zip(*(cgutils.unpack_tuple(builder, value) for value in values), strict=True)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _emitting(emit: Callable[..., Iterable[Any]]) -> Callable[..., Any]:
+    """The code of an intrinsic that returns the registers that `emit(builder, *arguments)` gives."""
+    return lambda context, builder, signature, arguments: cgutils.pack_array(builder, list(emit(builder, *arguments)))
+
+
+def _addresses(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
     data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.gep(builder.bitcast(data, _WORDS.as_pointer()), [arguments[1]])
+    row = builder.gep(builder.bitcast(data, ir.ArrayType(_WORDS, _REGISTERS).as_pointer()), [arguments[1]])
+    return [cgutils.gep_inbounds(builder, row, 0, register) for register in range(_REGISTERS)]
 
 
 @intrinsic
 def load(context: Any, array: Any, row: Any) -> Any:
     """Row `row` of a C-contiguous array of shape (any, LANES)."""
-    return _lanes(array, types.intp), lambda *call: call[1].load(_address(*call), align=4)
+
+    def emit(context: Any, builder: Any, *call: Any) -> Any:
+        return cgutils.pack_array(builder, [builder.load(at, align=4) for at in _addresses(context, builder, *call)])
+
+    return _lanes(array, types.intp), emit
 
 
 @intrinsic
 def store(context: Any, array: Any, row: Any, value: Any) -> Any:
-    def emit(*call: Any) -> None:
-        call[1].store(call[3][2], _address(*call), align=4)
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        for register, address in enumerate(_addresses(context, builder, signature, arguments)):
+            builder.store(builder.extract_value(arguments[2], register), address, align=4)
 
     return types.void(array, types.intp, _lanes), emit
 
@@ -57,40 +68,51 @@ def store(context: Any, array: Any, row: Any, value: Any) -> Any:
 @intrinsic
 def fill(context: Any, word: Any) -> Any:
     """`word` in every lane."""
-    return _lanes(types.int32), _emitting(lambda builder, word: broadcast(builder, word, LANES))
+    return _lanes(types.int32), _emitting(lambda builder, word: [broadcast(builder, word, _WIDTH)] * _REGISTERS)
 
 
 @intrinsic
 def add(context: Any, first: Any, second: Any) -> Any:
     """The sums as integers."""
-    return _lanes(_lanes, _lanes), _emitting(lambda builder, first, second: builder.add(first, second))
+
+    def emit(builder: Any, *values: Any) -> Iterable[Any]:
+        return (builder.add(*pair) for pair in _registers(builder, *values))
+
+    return _lanes(_lanes, _lanes), _emitting(emit)
 
 
 @intrinsic
 def multiply_add(context: Any, weight: Any, values: Any, total: Any) -> Any:
     """`weight * values + total` as floats, rounded once, as a GPU does."""
 
-    def emit(builder: Any, weight: Any, values: Any, total: Any) -> Any:
-        kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
-        fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{LANES}f32")
-        floats = [builder.bitcast(words, _FLOATS) for words in (values, total)]
-        return builder.bitcast(builder.call(fma, [broadcast(builder, weight, LANES), *floats]), _WORDS)
+    def emit(builder: Any, weight: Any, values: Any, total: Any) -> Iterable[Any]:
+        weights = broadcast(builder, weight, _WIDTH)
+        for pair in _registers(builder, values, total):
+            floats = [builder.bitcast(words, _FLOATS) for words in pair]
+            yield builder.bitcast(vector_fma(builder, weights, *floats), _WORDS)
 
     return _lanes(types.float32, _lanes, _lanes), _emitting(emit)
 
 
 @intrinsic
 def branch(context: Any, values: Any, cut: Any, left: Any, right: Any) -> Any:
-    """`right` where `values`, as floats, are above `cut`; `left` elsewhere."""
+    """`right` where `values` are above `cut`, both taken as floats; `left` elsewhere."""
 
-    def emit(builder: Any, values: Any, cut: Any, left: Any, right: Any) -> Any:
-        above = builder.fcmp_ordered(">", builder.bitcast(values, _FLOATS), broadcast(builder, cut, LANES))
-        return builder.select(above, right, left)
+    def emit(builder: Any, *operands: Any) -> Iterable[Any]:
+        for *compared, if_left, if_right in _registers(builder, *operands):
+            above = builder.fcmp_ordered(">", *(builder.bitcast(words, _FLOATS) for words in compared))
+            yield builder.select(above, if_right, if_left)
 
-    return _lanes(_lanes, types.float32, _lanes, _lanes), _emitting(emit)
+    return _lanes(_lanes, _lanes, _lanes, _lanes), _emitting(emit)
 
 
 @intrinsic
 def fma(context: Any, first: Any, second: Any, third: Any) -> Any:
     """The scalar `first * second + third`, rounded once."""
-    return third(third, third, third), _emitting(lambda builder, *terms: builder.fma(*terms))
+    return third(third, third, third), lambda context, builder, signature, terms: builder.fma(*terms)
+
+
+def vector_fma(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, third: ir.Value) -> ir.Value:
+    """Emit `first * second + third` for vectors of floats."""
+    kind, name = ir.FunctionType(first.type, [first.type] * 3), f"llvm.fma.v{first.type.count}f32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [first, second, third])

@@ -1,9 +1,11 @@
 """How a row is loaded: centred and scaled in float64, then compared in float32. See kernels/forest/rows.cuh."""
 
 import numpy as np
-from numba import njit
+from numba.extending import register_jitable
 
 from gpuanom.core import fences
+from gpuanom.core.compiling import loop
+from gpuanom.device import pooled
 
 # A scaled value is 0 or lies between these, so no dot product overflows and none depends on denormals.
 SMALLEST, LARGEST = 2.0**-50, 2.0**50
@@ -61,7 +63,7 @@ def fit_scaling(center_sample: np.ndarray, tree_sample: np.ndarray, fence_sample
     return scaling_table(centers, spreads, np.array(list(map(fences.fence, by_column, centers))))
 
 
-@njit(inline="always")
+@register_jitable
 def scaled(deviation: float, scale: float) -> np.float32:
     """A deviation from the center as the trees see it. A missing value becomes 0, which is the median."""
     value = np.float32(deviation * scale)
@@ -70,18 +72,21 @@ def scaled(deviation: float, scale: float) -> np.float32:
     return value if value > np.float32(-LARGEST) else np.float32(-LARGEST)
 
 
-@njit(inline="always")
+@register_jitable
 def excess(deviation: float, guard_scale: float, guard_cap: float) -> np.float32:
     """The deviation in units of the fence. NaN stays NaN, which loses every comparison."""
     ratio = abs(deviation) * guard_scale
     return np.float32(guard_cap if (ratio > guard_cap) & (abs(deviation) < np.inf) else ratio)
 
 
-@njit(nogil=True, cache=True)
 def scale_rows(X: np.ndarray, table: np.ndarray) -> np.ndarray:
-    out = np.empty(X.shape, np.float32)
-    centers, scales = table[:, CENTER].copy(), table[:, SCALE].copy()
+    out = pooled(X.shape, np.float32)
+    _scale_rows(X, table[:, CENTER].copy(), table[:, SCALE].copy(), out)
+    return out
+
+
+@loop
+def _scale_rows(X: np.ndarray, centers: np.ndarray, scales: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(X)):
         for column in range(X.shape[1]):
             out[row, column] = scaled(X[row, column] - centers[column], scales[column])
-    return out

@@ -1,9 +1,10 @@
 """A forest as flat arrays, and the path lengths that follow from them."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from gpuanom.core.model_file import State
 
@@ -30,6 +31,15 @@ class Trees(NamedTuple):
     @property
     def is_oblique(self) -> bool:
         return self.weights.shape[1] > 0
+
+    def float_weights(self) -> np.ndarray:
+        return (self.weights.astype(np.uint32) << 16).view(np.float32)
+
+    def term_columns(self) -> np.ndarray:
+        """`columns`, written out even if every split weighs every column."""
+        if self.columns.shape[1]:
+            return np.array(self.columns, order="C")
+        return np.tile(np.arange(self.weights.shape[1], dtype=np.int32), (len(self.cuts), 1))
 
 
 class Paths(NamedTuple):
@@ -60,18 +70,21 @@ def average_path_length(sizes: np.ndarray) -> np.ndarray:
     return np.where(sizes <= 2, sizes == 2, 2 * (np.log(n - 1) + np.euler_gamma) - 2 * (n - 1) / n)
 
 
-@njit(nogil=True, cache=True)
-def _depths_and_sizes(children: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    depths, sizes = np.zeros(len(children), np.int64), np.zeros(children.shape, np.int64)
-    for split in range(len(children)):
-        for link in children[split]:
-            if link >= 0:
-                depths[link] = depths[split] + 1
-    for split in range(len(children) - 1, -1, -1):
-        for side in range(2):
-            link = children[split, side]
-            sizes[split, side] = ~link if link < 0 else sizes[link, 0] + sizes[link, 1]
-    return depths, sizes
+def levels(trees: Trees) -> Iterator[np.ndarray]:
+    """The splits of all trees at each depth, from the roots down."""
+    links = trees.roots
+    while len(splits := links[links >= 0]):
+        yield splits
+        links = trees.children[splits].ravel()
+
+
+def sums_below(trees: Trees, leaf_values: np.ndarray) -> np.ndarray:
+    """For each side of each split, the sum of `leaf_values` over the leaves on that side."""
+    sums = leaf_values.astype(np.int64)
+    for splits in reversed(list(levels(trees))):
+        links = trees.children[splits]
+        sums[splits] = np.where(links < 0, sums[splits], sums[np.maximum(links, 0)].sum(axis=2))
+    return sums
 
 
 def paths_of(trees: Trees, sample_size: int) -> Paths:
@@ -80,7 +93,9 @@ def paths_of(trees: Trees, sample_size: int) -> Paths:
         lengths = depths + average_path_length(np.maximum(~links, 0)) + (sample_size == 1)
         return np.where(links < 0, ~np.rint(lengths * UNIT).astype(np.int32), links)
 
-    depths = _depths_and_sizes(trees.children)[0] + 1
+    depths = np.zeros(len(trees.cuts), np.int64)
+    for depth, splits in enumerate(levels(trees), 1):
+        depths[splits] = depth
     neutral = ~int(with_lengths(np.array([~sample_size]), 0)[0])
     return Paths(
         with_lengths(trees.roots, 0),
@@ -105,7 +120,7 @@ def split_records(trees: Trees, paths: Paths) -> np.ndarray:
 
 def step_savings(trees: Trees) -> np.ndarray:
     """How much each side of each split shortens a row's expected path, times UNIT: c(parent) - 1 - c(child)."""
-    sizes = _depths_and_sizes(trees.children)[1]
+    sizes = sums_below(trees, ~trees.children)
     return UNIT * (average_path_length(sizes.sum(axis=1, keepdims=True)) - 1 - average_path_length(sizes))
 
 
@@ -125,5 +140,6 @@ def restore_trees(state: State, n_columns: int) -> Trees:
     starts, below = roots[roots >= 0], children[parents, sides]
     state.require((below > parents).all() and (np.diff(starts) > 0).all(), "order of splits")
     state.require((np.searchsorted(starts, below, "right") == np.searchsorted(starts, parents, "right")).all(), "tree")
-    state.require(_depths_and_sizes(children)[0].max(initial=0) < MAX_DEPTH, "depth")
-    return Trees(roots, children, cuts, columns, weights)
+    trees = Trees(roots, children, cuts, columns, weights)
+    state.require(not list(islice(levels(trees), MAX_DEPTH, MAX_DEPTH + 1)), "depth")
+    return trees

@@ -1,17 +1,22 @@
 """Copies Arrow columns of any numeric type into one Fortran-ordered matrix, in one pass and without the GIL."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import carray, njit, types
-from numba.extending import intrinsic
+from numba import types
+from numba.extending import intrinsic, register_jitable
 
+from gpuanom.core.compiling import loop
 from gpuanom.inputs.rows import working_dtype
 
-_PLAIN = ["f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
-_CODES = {pa.from_numpy_dtype(np.dtype(name)).id: code for code, name in enumerate(_PLAIN)}
+# For each Arrow type that is copied as it is, an empty array of the same type.
+_PLAIN = {
+    pa.from_numpy_dtype(np.dtype(name)).id: np.empty(0, name)
+    for name in ("f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
+}
 _NUMBER_TESTS = (
     pa.types.is_integer,
     pa.types.is_floating,
@@ -36,7 +41,7 @@ def is_text(kind: pa.DataType) -> bool:
 
 def is_number(kind: pa.DataType) -> bool:
     """Whether a column is a quantity: an integer, float, decimal, duration or boolean, or all null."""
-    return kind.id in _CODES or kind == pa.null() or any(test(stored_type(kind)) for test in _NUMBER_TESTS)
+    return kind.id in _PLAIN or kind == pa.null() or any(test(stored_type(kind)) for test in _NUMBER_TESTS)
 
 
 def is_moment(kind: pa.DataType) -> bool:
@@ -46,13 +51,13 @@ def is_moment(kind: pa.DataType) -> bool:
 
 def matrix_dtype(kinds: Sequence[pa.DataType]) -> np.dtype:
     """The narrowest float type that holds columns of these types."""
-    return working_dtype(*(np.dtype(_PLAIN[_CODES.get(kind.id, 1)]) for kind in kinds))
+    return working_dtype(*(_PLAIN[kind.id].dtype if kind.id in _PLAIN else np.dtype("f8") for kind in kinds))
 
 
 def plain_numbers(column: pa.Array) -> pa.Array:
     """`column` as plain integers or floats. Times become seconds, whatever unit they were written in."""
     kind = column.type
-    if kind.id in _CODES:
+    if kind.id in _PLAIN:
         return column
     if pa.types.is_dictionary(kind):
         return plain_numbers(column.dictionary).take(column.indices)
@@ -90,66 +95,47 @@ def fill_matrix(
     If `missing` is given, each row's number of NaNs is added to it.
     """
     plain = [plain_numbers(column) for column in columns]  # keeps converted buffers alive during the copy
-    layout = []
-    for column in plain:
+    layouts = defaultdict(list)  # by type, so that only the types in use are compiled
+    for index, column in enumerate(plain):
         validity, values = column.buffers()
-        layout += [_CODES[column.type.id], values.address if values else 0, column.offset]
-        layout.append(validity.address if column.null_count else 0)
+        addresses = values.address if values else 0, validity.address if column.null_count else 0
+        layouts[column.type.id] += index, column.offset, *addresses
     counts = np.empty(0, np.int32) if missing is None else missing
-    _fill(np.array(layout, np.int64).reshape(-1, 4), len(plain[0]), out.T, start, counts)
+    for kind, layout in layouts.items():
+        _fill(np.array(layout, np.int64).reshape(-1, 4), _PLAIN[kind], len(plain[0]), out.T, start, counts)
 
 
 @intrinsic
-def _pointer(context: Any, address: Any) -> Any:
+def _pointer(context: Any, address: Any, dtype: Any) -> Any:
+    kind = types.CPointer(dtype.dtype)
+
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+        return builder.inttoptr(arguments[0], context.get_value_type(kind))
 
-    return types.voidptr(address), build
-
-
-@njit(inline="always")
-def _copy(address: int, offset: int, dtype: Any, out: np.ndarray) -> None:
-    values = carray(_pointer(address), offset + len(out), dtype)[offset:]
-    for row in range(len(out)):
-        out[row] = values[row]
+    return kind(address, dtype), build
 
 
-@njit(nogil=True, cache=True)
-def _fill(layout: np.ndarray, count: int, by_column: np.ndarray, start: int, missing: np.ndarray) -> None:
-    for index in range(len(layout)):
-        code, address, offset, validity = layout[index]
-        out = by_column[index, start : start + count]
-        if code == 0:
-            _copy(address, offset, np.float32, out)
-        elif code == 1:
-            _copy(address, offset, np.float64, out)
-        elif code == 2:
-            _copy(address, offset, np.int8, out)
-        elif code == 3:
-            _copy(address, offset, np.int16, out)
-        elif code == 4:
-            _copy(address, offset, np.int32, out)
-        elif code == 5:
-            _copy(address, offset, np.int64, out)
-        elif code == 6:
-            _copy(address, offset, np.uint8, out)
-        elif code == 7:
-            _copy(address, offset, np.uint16, out)
-        elif code == 8:
-            _copy(address, offset, np.uint32, out)
-        else:
-            _copy(address, offset, np.uint64, out)
+@loop
+def _fill(
+    layout: np.ndarray, example: np.ndarray, count: int, by_column: np.ndarray, start: int, missing: np.ndarray
+) -> None:
+    """Copy columns whose values have the type of `example`."""
+    for at in range(len(layout)):
+        index, offset, address, validity = layout[at, 0], layout[at, 1], layout[at, 2], layout[at, 3]
+        values, out = _pointer(address, example.dtype), by_column[index, start : start + count]
+        for row in range(count):
+            out[row] = values[offset + row]
         if validity:
-            _blank_nulls(carray(_pointer(validity), (offset + count + 7) // 8, np.uint8), offset, out)
+            _blank_nulls(_pointer(validity, np.uint8), offset, out)
         if len(missing):
             counts = missing[start : start + count]
             for row in range(count):
                 counts[row] += out[row] != out[row]
 
 
-@njit(nogil=True, cache=True)
-def _blank_nulls(validity: np.ndarray, offset: int, out: np.ndarray) -> None:
-    for byte in range(offset // 8, len(validity)):
+@register_jitable
+def _blank_nulls(validity: Any, offset: int, out: np.ndarray) -> None:
+    for byte in range(offset // 8, (offset + len(out) + 7) // 8):
         nulls = np.int64(validity[byte]) ^ 255
         while nulls:
             lowest = nulls & -nulls

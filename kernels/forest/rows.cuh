@@ -1,4 +1,4 @@
-// Loading a block's rows into a tile, and turning path lengths into scores. gpuanom/forest/score_cpu.py does
+// Loading a block's rows into a tile, and turning path lengths into scores. gpuanom/forest/tiles.py does
 // the same arithmetic, rounded in the same places.
 //
 // Defines: T, the input's type; ROWS and THREADS per block; GUARD, whether the tail guard is on; SINGLE, whether

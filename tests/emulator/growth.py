@@ -14,7 +14,7 @@ from tests.emulator.arrays import exported
 from tests.emulator.streams import Stream, driver
 
 _LAUNCH_FAILED = 719
-_RULES_ARRAYS = [("f4", 2), ("f8", 1), ("f8", 1)]
+_RULES_ARRAYS = [("f4", 2), ("f8", 1)]
 _WORKSPACE_ARRAYS = [("u8", 1), ("i8", 2), ("i4", 3), ("i4", 3), ("f4", 3), ("f8", 2)]
 _WORKSPACE_ARRAYS += [("i4", 2), ("f4", 2), ("i4", 3), ("u2", 3), ("i4", 1)]
 
@@ -35,7 +35,9 @@ def _grow(parameters):
         return np.ndarray(layout[:ndim], dtype, buffer, strides=layout[ndim:])
 
     rules = grow.Rules(*itertools.starmap(next_array, _RULES_ARRAYS), next(words), next(words))
-    grow._grow_trees_on_cpu(rules, grow.Workspace(*itertools.starmap(next_array, _WORKSPACE_ARRAYS)))
+    normals = next_array("f8", 1)
+    workspace = grow.Workspace(*itertools.starmap(next_array, _WORKSPACE_ARRAYS))
+    grow._grow_trees_on_cpu(rules, normals if len(normals) else None, workspace)
 
 
 def _connect(variable, function, argument_type):

@@ -62,7 +62,7 @@ def test_a_team_of_lanes_grows_the_same_forest(forest, rng, monkeypatch):
     lanes = 3
     barrier, slots = threading.Barrier(lanes, timeout=30), [None] * lanes
 
-    def run_lane(lane, rules, workspace):
+    def run_lane(lane, rules, normals, workspace):
         def everyones(value):
             slots[lane] = value
             barrier.wait()
@@ -75,11 +75,13 @@ def test_a_team_of_lanes_grows_the_same_forest(forest, rng, monkeypatch):
             return sum(flags[:lane]), sum(flags)
 
         with np.errstate(over="ignore"):
-            grow_tree(lane, lanes, lambda value: min(everyones(value)), rank, barrier.wait, rules, workspace, 0)
+            grow_tree(
+                lane, lanes, lambda value: min(everyones(value)), rank, barrier.wait, rules, normals, workspace, 0
+            )
 
-    def as_team(rules, workspace):
+    def as_team(rules, normals, workspace):
         with ThreadPoolExecutor(lanes) as pool:
-            list(pool.map(lambda lane: run_lane(lane, rules, workspace), range(lanes)))
+            list(pool.map(lambda lane: run_lane(lane, rules, normals, workspace), range(lanes)))
 
     X = table(rng, 40)
     alone = trees(forest, X, n_estimators=1)

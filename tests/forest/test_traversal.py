@@ -24,6 +24,9 @@ CASES = {
     "extended": (EIF, {"tail_guard": True}, 16, "f4", "C", "oblique"),
     "extended, odd": (EIF, {"extension_level": 2, "scale": "none", "n_estimators": 70}, 5, "f8", "F", "oblique"),
     "extended, few terms": (EIF, {"extension_level": 2}, 40, "f4", "C", "linked"),
+    "extended, deep": (EIF, {"max_samples": 1.0, "max_depth": 30, "n_estimators": 3}, 9, "f4", "F", "oblique"),
+    "extended, deep with few terms": (EIF, {"max_samples": 1.0, "extension_level": 1}, 20, "f4", "C", "linked"),
+    "extended, half of the terms": (EIF, {"extension_level": 9, "max_features": 0.8}, 21, "f4", "C", "oblique"),
     "extended, wide": (EIF, {"tail_guard": True}, 301, "f4", "C", "linked"),
 }
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from numba import njit
 
+from gpuanom.core.compiling import loop
 from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device
@@ -104,7 +104,7 @@ def _largest_excesses(batch: Batch, table: Array) -> Array:
     return excesses
 
 
-@njit(nogil=True, cache=True)
+@loop
 def largest_excess(start: int, stop: int, values: Array, columns: int, table: Array, excesses: Array) -> None:
     for column in range(columns):
         median, fence, base, slope = table[column]

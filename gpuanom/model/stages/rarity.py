@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from numba import njit
 
+from gpuanom.core.compiling import loop
 from gpuanom.core.model_file import State
 from gpuanom.core.text import percent
 from gpuanom.core.typing import Array
@@ -104,7 +104,7 @@ def _rarities(counts: np.ndarray, less: int) -> np.ndarray:
     return np.append(0, np.log(np.maximum(ordinary / (counts + 2 * np.sqrt(counts) + 0.5), 1)))
 
 
-@njit(nogil=True, cache=True)
+@loop
 def sum_rarities(
     start: int, stop: int, codes: Array, categories: int, rarities: Array, starts: Array, sums: Array
 ) -> None:
