@@ -1,11 +1,12 @@
 """The base class of every detector: fitting, thresholds, and scoring any container on any device."""
 
 from abc import abstractmethod
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import OutlierMixin
 
+from gpuanom.core.model_file import State
 from gpuanom.core.quantiles import flagging_threshold
 from gpuanom.core.threads import thread_limit
 from gpuanom.core.typing import Array, Data, Result
@@ -37,6 +38,8 @@ class Detector(OutlierMixin, Estimator):
     contamination: str | float
     device: str
     n_jobs: int | None
+
+    _placed: tuple[str | float, float] | None = None  # the `contamination` of the last fit, and its `offset_`
 
     compares_distances: ClassVar[bool] = False  # if true, the columns must be finite and on one scale
 
@@ -200,6 +203,17 @@ class Detector(OutlierMixin, Estimator):
         """
         return self._apply(X, "explain")
 
+    def saved_parameters(self) -> dict[str, Any]:
+        """The parameters that a model file holds, with the `contamination` that its threshold was placed for."""
+        return super().saved_parameters() | {"contamination": self._threshold_contamination()}
+
+    @classmethod
+    def from_state(cls, state: State, device: str) -> Self:
+        """The fitted detector that `to_state` describes, set to run on `device`."""
+        detector = super().from_state(state, device)
+        detector._placed = detector.contamination, detector.offset_  # noqa: SLF001
+        return detector
+
     def rank_matrix(self, X: Array, device: Device) -> Array:
         """Finite scores of a matrix that is already on `device`, comparable between fitted rows and new ones."""
         return self._score(X, device)
@@ -237,7 +251,14 @@ class Detector(OutlierMixin, Estimator):
             self.offset_ = -self._auto_threshold()
             if self.contamination != "auto":
                 self.offset_ = -self._contamination_threshold(self._training_scores(X, rows), weights)
+        self._placed = self.contamination, self.offset_
         return self
+
+    def _threshold_contamination(self) -> str | float:
+        """The `contamination` that `offset_` was placed for. After `set_params`, the parameter may differ from it."""
+        if self._placed and self._placed[1] == self.offset_:  # unless the user has set `offset_` since
+            return self._placed[0]
+        return self.contamination
 
     def _training_scores(self, X: Data | Rows, rows: Rows) -> Result:
         """The anomaly scores of the rows just fitted: an array, or a Dask collection if `X` is one."""
@@ -258,6 +279,11 @@ class Detector(OutlierMixin, Estimator):
     def _apply(self, X: Data | Rows, method: str, series: bool = True) -> Result:
         """Run the public method named `method` on any container. Without `series`, a host frame gives an array."""
         self._require_fitted()
+        if method in ("predict", "decision_function") and self._threshold_contamination() != self.contamination:
+            raise InputError(
+                f"`contamination` is now {self.contamination!r}, but the threshold was placed for "
+                f"{self._threshold_contamination()!r}. Call fit again, or set offset_ yourself."
+            )
         if is_dask(X):
             return self._apply_lazily(X, method)
         rows = as_rows(X)

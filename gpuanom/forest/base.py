@@ -3,7 +3,7 @@
 import math
 import warnings
 from numbers import Integral
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils import Tags, check_random_state
@@ -26,6 +26,7 @@ from gpuanom.detector.parameters import (
 from gpuanom.device import CPU, Device, Gpu
 from gpuanom.errors import InputError
 from gpuanom.forest.grow import _gpu_grower, grow
+from gpuanom.forest.missing import RoutingScorer, median_goes_right
 from gpuanom.forest.scaling import CENTER_SAMPLE_ROWS, fit_scaling, scale_rows
 from gpuanom.forest.score_cpu import CpuScorer
 from gpuanom.forest.score_cuda import GpuScorer
@@ -41,6 +42,15 @@ _MOST_SAMPLED, _MOST_WEIGHTS = 500_000_000, 10_000_000_000
 _FEWEST_USEFUL_ROWS = 3  # trees on fewer rows give every row the score 0.5
 
 _COUNT_OR_SHARE = [whole_number(1), number("a share above 0 and up to 1.0", lambda share: 0 < share <= 1)]
+
+
+class _Draw(NamedTuple):
+    """How one call of `fit` sampled rows for its trees."""
+
+    population: Population
+    first: int
+    trees: int
+    bootstrap: bool
 
 
 class Forest(Detector):
@@ -113,12 +123,15 @@ class Forest(Detector):
         if not earlier:
             self._seed = int(check_random_state(self.random_state).randint(2**63 - 1, dtype=np.int64))
             self.max_samples_ = self._sample_size(population.size)
-            self._refuses_missing = False
+            self._draws: list[_Draw] = []
+            self._is_from_sklearn = False
+            self._imported_sides: np.ndarray | None = None
         width, count = rows.shape[1], self.n_estimators - first
         pool_size = self._pool_size(width)
         terms = self._terms(width, pool_size)
         self._check_size(pool_size, terms)
-        wanted = [population.sample(keys(self._seed, _ROWS, first, count), self.max_samples_, self.bootstrap)]
+        self._draws = [*self._draws, _Draw(population, first, count, self.bootstrap)]
+        wanted = [self._tree_rows(self._draws[-1])]
         if not earlier:
             wanted.append(population.sample(keys(self._seed, _CENTERS, 0, 1), CENTER_SAMPLE_ROWS))
         if not earlier and self.tail_guard:
@@ -127,14 +140,21 @@ class Forest(Detector):
         if not earlier:
             self._scaling = fit_scaling(profiles[0], sample, profiles[1] if self.tail_guard else None)
         pools = np.sort(Population(width).sample(keys(self._seed, _COLUMNS, first, count), pool_size))
-        depth = int(self.max_depth or math.ceil(math.log2(max(self.max_samples_, 2))))
-        cut_keys = keys(self._seed, _CUTS, first, count)
+        cut_keys, depth = keys(self._seed, _CUTS, first, count), self._depth_limit()
         trees = grow(scale_rows(sample, self._scaling), members, pools, cut_keys, depth, terms, self._units(), device)
         if earlier and (trees.columns.shape[1], terms) != (earlier[0].columns.shape[1], earlier[0].weights.shape[1]):
             raise InputError(
                 "With warm_start=True, extension_level and max_features must not change the number of columns per cut."
             )
         self._trees: Trees = concatenate([*earlier, trees]) if earlier else trees
+
+    def _tree_rows(self, draw: _Draw) -> np.ndarray:
+        """The positions of the rows that each of these trees grows on."""
+        tree_keys = keys(self._seed, _ROWS, draw.first, draw.trees)
+        return draw.population.sample(tree_keys, self.max_samples_, draw.bootstrap)
+
+    def _depth_limit(self) -> int:
+        return int(self.max_depth or math.ceil(math.log2(max(self.max_samples_, 2))))
 
     def _check_size(self, pool_size: int, terms: int) -> None:
         trees, size = int(self.n_estimators), self.max_samples_
@@ -179,15 +199,27 @@ class Forest(Detector):
             raise InputError(f"max_features={self.max_features} is above the {n_columns} columns of X.")
         return int(self.max_features)
 
-    def _scorer(self, X: Array, device: Device) -> CpuScorer | GpuScorer:
-        if self._refuses_missing and device.xp.isnan(X).any():
-            raise InputError("X contains NaN, which a forest from from_sklearn cannot route as scikit-learn does.")
-
-        def build() -> CpuScorer | GpuScorer:
-            forest = self._trees, paths_of(self._trees, self.max_samples_), self._scaling
+    def _scorer(self, X: Array, device: Device) -> CpuScorer | GpuScorer | RoutingScorer:
+        def new_scorer(trees: Trees, scaling: np.ndarray) -> CpuScorer | GpuScorer:
+            forest = trees, paths_of(trees, self.max_samples_), scaling
             return GpuScorer(*forest, device) if isinstance(device, Gpu) else CpuScorer(*forest)
 
-        return self._cached(device, "scorer", build)
+        if not (self._is_from_sklearn and device.xp.isnan(X).any()):
+            return self._cached(device, "scorer", lambda: new_scorer(self._trees, self._scaling))
+        forest = self._trees, self._scaling, self._missing_goes_right()
+        return self._cached(device, "routing scorer", lambda: RoutingScorer(*forest, device, new_scorer))
+
+    def _missing_goes_right(self) -> np.ndarray:
+        """For each split. Trees that `warm_start` added to those from scikit-learn follow the usual rule."""
+        if self._is_from_sklearn and self._imported_sides is None:
+            raise InputError(
+                "This forest was converted by gpuanom 0.1, which did not keep where scikit-learn sends NaN. "
+                "Convert it again with from_sklearn, or fill in the missing values."
+            )
+        sides = median_goes_right(self._trees)
+        if self._imported_sides is not None:
+            sides[: len(self._imported_sides)] = self._imported_sides
+        return sides
 
     def _score(self, X: Array, device: Device) -> Array:
         return self._scorer(X, device).score(X)
@@ -202,14 +234,19 @@ class Forest(Detector):
         return n_rows * 1e-9 * (n_columns + self.n_estimators * (1 + self._terms(n_columns, n_columns)))
 
     def _state(self) -> State:
-        values = {"seed": self._seed, "sample_size": self.max_samples_, "refuses_missing": self._refuses_missing}
-        return State(self._trees._asdict() | {"scaling": self._scaling}, values)
+        values = {"seed": self._seed, "sample_size": self.max_samples_, "refuses_missing": self._is_from_sklearn}
+        sides = {} if self._imported_sides is None else {"missing_goes_right": self._imported_sides.astype("u1")}
+        return State(self._trees._asdict() | {"scaling": self._scaling} | sides, values)
 
     def _restore(self, state: State) -> None:
-        self._trees = restore_trees(state, self.n_features_in_)
+        self._trees, self._draws = restore_trees(state, self.n_features_in_), []
         self._scaling = state.array("scaling", "f8", (self.n_features_in_, 4))
         self._seed, self.max_samples_ = int(state.values["seed"]), int(state.values["sample_size"])
-        self._refuses_missing = bool(state.values["refuses_missing"])
+        self._is_from_sklearn, self._imported_sides = bool(state.values["refuses_missing"]), None
+        if "missing_goes_right" in state.arrays:
+            self._imported_sides = state.array("missing_goes_right", "u1", (None,)) != 0
+            fits = len(self._imported_sides) <= len(self._trees.cuts) and not self._trees.is_oblique
+            state.require(fits and self._is_from_sklearn, "sides for missing values")
         state.require(np.isfinite(self._scaling).all() and 0 < self.max_samples_ < 2**31, "scaling or sample size")
 
     def __sklearn_tags__(self) -> Tags:

@@ -4,13 +4,18 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
+from gpuanom.core.model_file import State
 from gpuanom.detector.parameters import BOOLEAN, Constraints, whole_number
+from gpuanom.device import Device
+from gpuanom.errors import InputError
 from gpuanom.forest.base import Forest
 from gpuanom.forest.sklearn_export import exported_forest
 from gpuanom.forest.sklearn_import import SHARED_PARAMETERS, imported_state
+from gpuanom.inputs import Rows
 
 if TYPE_CHECKING:
     from sklearn import ensemble
+    from sklearn.tree import ExtraTreeRegressor
 
 
 class IsolationForest(Forest):
@@ -51,6 +56,12 @@ class IsolationForest(Forest):
     ----------
     max_samples_ : int
         The number of rows that each tree was grown on.
+    estimators_ : list of sklearn.tree.ExtraTreeRegressor
+        The trees of `to_sklearn`, converted on first use. Changing them does not change this forest.
+    estimators_features_ : list of ndarray
+        The columns that each of `estimators_` takes, which is all of them.
+    estimators_samples_ : list of ndarray
+        The positions of the rows that each tree was grown on. Model files and pickles do not keep them.
     offset_ : float
         The opposite of the anomaly score above which a row is flagged.
     device_ : str
@@ -70,6 +81,8 @@ class IsolationForest(Forest):
     """
 
     _constraints: ClassVar[Constraints] = Forest._constraints | {"verbose": [whole_number(0), BOOLEAN]}
+
+    _converted_trees: list["ExtraTreeRegressor"]
 
     def __init__(
         self,
@@ -103,7 +116,7 @@ class IsolationForest(Forest):
         Returns
         -------
         IsolationForest
-            A fitted forest whose scores are within 1e-6 of those of `model`. It refuses rows with NaN.
+            A fitted forest whose scores are within 1e-6 of those of `model`, on rows with NaN too.
 
         Examples
         --------
@@ -135,9 +148,45 @@ class IsolationForest(Forest):
         """
         self._require_fitted()
         labels = list(map(repr, getattr(self, "feature_names_in_", range(self.n_features_in_))))
-        model = exported_forest(self._trees, self._scaling, self.max_samples_, labels)
-        model.set_params(**{name: getattr(self, name) for name in (*SHARED_PARAMETERS, "random_state")})
+        sides = self._missing_goes_right()
+        model = exported_forest(self._trees, self._scaling, sides, self.max_samples_, self._depth_limit(), labels)
+        parameters = self.saved_parameters()
+        model.set_params(**{name: parameters[name] for name in SHARED_PARAMETERS}, random_state=self.random_state)
         model.offset_ = self.offset_
         if hasattr(self, "feature_names_in_"):
             model.feature_names_in_ = self.feature_names_in_.copy()
         return model
+
+    @property
+    def estimators_(self) -> list["ExtraTreeRegressor"]:
+        """The trees of `to_sklearn`, converted on first use."""
+        self._require_fitted()
+        if (done := len(self._converted_trees)) < len(self._trees.roots):
+            try:
+                self._converted_trees = self._converted_trees + self.to_sklearn().estimators_[done:]
+            except InputError as error:
+                raise AttributeError(f"This forest has no estimators_. {error}") from error
+        return self._converted_trees
+
+    @property
+    def estimators_features_(self) -> list[np.ndarray]:
+        """The columns that each of `estimators_` takes. Those trees number the columns as `X` does."""
+        self._require_fitted()
+        return [np.arange(self.n_features_in_) for _ in self._trees.roots]
+
+    @property
+    def estimators_samples_(self) -> list[np.ndarray]:
+        """The positions of the rows that each tree was grown on, drawn again from the seed."""
+        self._require_fitted()
+        if not self._draws or self._draws[0].first:
+            raise AttributeError("A forest that was loaded, unpickled or converted has no estimators_samples_.")
+        return [positions for draw in self._draws for positions in self._tree_rows(draw)]
+
+    def _fit(self, rows: Rows, device: Device, weights: np.ndarray | None) -> None:
+        if not (self.warm_start and self.__sklearn_is_fitted__()):
+            self._converted_trees = []
+        super()._fit(rows, device, weights)
+
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
+        self._converted_trees = []

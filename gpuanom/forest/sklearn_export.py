@@ -19,7 +19,12 @@ _COARSEST_STEP = 0.01
 
 
 def exported_forest(
-    trees: Trees, scaling: np.ndarray, sample_size: int, names: list[str]
+    trees: Trees,
+    scaling: np.ndarray,
+    missing_goes_right: np.ndarray,
+    sample_size: int,
+    max_depth: int,
+    names: list[str],
 ) -> "ensemble.IsolationForest":
     """A scikit-learn forest with these trees. The caller sets its threshold, parameters and column names."""
     from sklearn.ensemble import IsolationForest
@@ -32,7 +37,8 @@ def exported_forest(
     for estimator, root, (start, stop) in zip(
         model.estimators_, trees.roots, pairwise(first_splits(trees)), strict=True
     ):
-        _replace_tree(estimator, trees, thresholds, root, slice(start, stop))
+        _replace_tree(estimator, trees, thresholds, missing_goes_right, root, slice(start, stop))
+        estimator.max_depth = max_depth
     model.max_samples_ = model._max_samples = sample_size
     model._average_path_length_per_tree = [average_path_length(each.tree_.n_node_samples) for each in model.estimators_]
     model._decision_path_lengths = [each.tree_.compute_node_depths() for each in model.estimators_]
@@ -57,7 +63,14 @@ def _thresholds(trees: Trees, scaling: np.ndarray, names: list[str]) -> np.ndarr
     return rounded_down(exact)
 
 
-def _replace_tree(estimator: "ExtraTreeRegressor", trees: Trees, thresholds: np.ndarray, root: int, own: slice) -> None:
+def _replace_tree(
+    estimator: "ExtraTreeRegressor",
+    trees: Trees,
+    thresholds: np.ndarray,
+    missing_goes_right: np.ndarray,
+    root: int,
+    own: slice,
+) -> None:
     """Node 0 is the root, and nodes `2 * i + 1` and `2 * i + 2` are the children of the tree's split `i`."""
     links = np.append(root, trees.children[own])
     is_split = links >= 0
@@ -67,7 +80,7 @@ def _replace_tree(estimator: "ExtraTreeRegressor", trees: Trees, thresholds: np.
     nodes = np.repeat(state["nodes"], len(links))  # copies of a leaf
     nodes["left_child"][is_split], nodes["right_child"][is_split] = left, left + 1
     nodes["feature"][is_split], nodes["threshold"][is_split] = trees.columns[splits, 0], thresholds[splits]
-    nodes["missing_go_to_left"][is_split] = trees.cuts[splits] >= 0  # a missing value is the median, which is 0
+    nodes["missing_go_to_left"][is_split] = ~missing_goes_right[splits]
     sizes, depth = np.where(is_split, 0, ~links), 0
     while (sizes[is_split] != (sums := sizes[left] + sizes[left + 1])).any():  # each pass completes one more level
         sizes[is_split], depth = sums, depth + 1
@@ -75,4 +88,3 @@ def _replace_tree(estimator: "ExtraTreeRegressor", trees: Trees, thresholds: np.
     values = np.zeros((len(nodes), 1, 1))
     estimator.tree_ = tree_class(*arguments)  # a tree that already has nodes would not grow its buffer
     estimator.tree_.__setstate__({"max_depth": depth, "node_count": len(nodes), "nodes": nodes, "values": values})
-    estimator.max_depth = max(depth, 1)

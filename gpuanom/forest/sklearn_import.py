@@ -45,7 +45,8 @@ def imported_state(model: "ensemble.IsolationForest") -> State:
     values = {"parameters": parameters, "n_features": width, "feature_names": None if names is None else list(names)}
     values |= {"seed": 0, "sample_size": model._max_samples, "refuses_missing": True}
     arrays = trees._replace(cuts=cuts)._asdict() | {"scaling": scaling, "offset": np.array([float(model.offset_)])}
-    return State(arrays, values)
+    sides = [each.tree_.missing_go_to_left[each.tree_.children_left >= 0] == 0 for each in model.estimators_]
+    return State(arrays | {"missing_goes_right": np.concatenate(sides).astype("u1")}, values)
 
 
 def rounded_down(cuts: np.ndarray) -> np.ndarray:

@@ -149,8 +149,57 @@ def test_from_sklearn_refuses_what_it_cannot_reproduce(rng):
         IsolationForest.from_sklearn(ensemble.IsolationForest())
     with pytest.raises(ValueError, match="RandomTreesEmbedding"):
         IsolationForest.from_sklearn(ensemble.RandomTreesEmbedding().fit(X))
+    state = IsolationForest.from_sklearn(ensemble.IsolationForest(n_estimators=3).fit(X)).to_state()
+    del state.arrays["missing_goes_right"]  # as 0.1 saved it
     with pytest.raises(ValueError, match="NaN"):
-        IsolationForest.from_sklearn(ensemble.IsolationForest().fit(X)).predict([[0, np.nan]])
+        IsolationForest.from_state(state, "cpu").predict([[0, np.nan]])
+
+
+@pytest.mark.parametrize("fitted_with_nan", [False, True])
+def test_from_sklearn_routes_nan_as_scikit_learn_does(fitted_with_nan, device, rng):
+    full = np.column_stack([rng.standard_normal((400, 3)) + 5, np.ones(400), rng.integers(0, 2, 400)]).astype("f4")
+    X = np.where(rng.random(full.shape) < 0.2, np.nan, full)
+    theirs = ensemble.IsolationForest(n_estimators=10, max_features=4, random_state=0)
+    theirs.fit(X if fitted_with_nan else full)
+    X[:3], X[3:6, ::2] = np.inf, -np.inf
+    ours = pickle.loads(pickle.dumps(IsolationForest.from_sklearn(theirs, device=device)))
+    np.testing.assert_allclose(ours.score_samples(np.asfortranarray(X)), theirs.score_samples(X), atol=1e-6)
+    np.testing.assert_allclose(ours.to_sklearn().score_samples(X), theirs.score_samples(X), atol=1e-6)
+    np.testing.assert_allclose(ours.explain(X).sum(axis=1), 1 + np.log2(-theirs.score_samples(X)), atol=2e-6)
+    ours.set_params(warm_start=True, n_estimators=13, device="cpu").fit(full)
+    np.testing.assert_allclose(ours.score_samples(X), ours.to_sklearn().score_samples(X), atol=1e-6)
+
+
+def test_the_trees_and_their_samples_under_scikit_learns_names(rng):
+    X, weights = rng.standard_normal((300, 4)).astype("f4"), rng.integers(0, 3, 300)
+    forest = IsolationForest(n_estimators=3, max_samples=50, max_features=2, warm_start=True, random_state=0).fit(X)
+    first = forest.estimators_[0]
+    forest.set_params(n_estimators=5, bootstrap=True).fit(X, sample_weight=weights)
+    assert len(forest.estimators_) == 5 and forest.estimators_[0] is first
+    for tree, rows, columns in zip(
+        forest.estimators_, forest.estimators_samples_, forest.estimators_features_, strict=True
+    ):
+        reached = tree.decision_path(X[rows][:, columns]).toarray().sum(axis=0)
+        np.testing.assert_array_equal(reached, tree.tree_.n_node_samples)
+    unpickled = pickle.loads(pickle.dumps(forest))
+    assert len(unpickled.estimators_) == 5 and not hasattr(unpickled, "estimators_samples_")
+    assert forest.set_params(warm_start=False).fit(X).estimators_[0] is not first
+    assert not hasattr(IsolationForest(), "estimators_")
+    with pytest.raises(AttributeError, match="tail guard"):
+        _ = IsolationForest(tail_guard=True).fit(X).estimators_
+
+
+def test_a_contamination_set_after_the_fit_is_never_silently_ignored(rng):
+    X = rng.standard_normal((500, 3))
+    forest = IsolationForest(contamination=0.01, random_state=0).fit(X).set_params(contamination=0.1)
+    loaded = IsolationForest.from_state(forest.to_state(), "cpu")
+    assert loaded.contamination == 0.01
+    for stale in (forest, pickle.loads(pickle.dumps(forest)), loaded.set_params(contamination=0.1)):
+        for method in (stale.predict, stale.decision_function):
+            with pytest.raises(ValueError, match=r"`contamination` is now 0.1.*placed for 0.01"):
+                method(X)
+    loaded.offset_ = np.quantile(loaded.score_samples(X), 0.1)
+    assert (loaded.predict(X) == -1).sum() == (forest.fit_predict(X) == -1).sum() == 50
 
 
 @pytest.mark.parametrize(
@@ -171,7 +220,7 @@ def test_to_sklearn(count, parameters, rng):
     theirs = pickle.loads(pickle.dumps(ours.to_sklearn()))
     np.testing.assert_allclose(theirs.decision_function(frame), ours.decision_function(frame), atol=1e-6)
     back = IsolationForest.from_sklearn(theirs)
-    np.testing.assert_allclose(back.score_samples(frame.dropna()), ours.score_samples(frame.dropna()), atol=1e-6)
+    np.testing.assert_allclose(back.score_samples(frame), ours.score_samples(frame), atol=1e-6)
 
 
 def test_to_sklearn_refuses_what_it_cannot_carry(rng):
