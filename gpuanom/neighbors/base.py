@@ -5,7 +5,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from numbers import Real
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from sklearn.utils import Tags
@@ -133,6 +133,14 @@ class NeighborDetector(Detector):
     score_samples = _for_novelties(Detector.score_samples)
     decision_function = _for_novelties(Detector.decision_function)
     predict = _for_novelties(Detector.predict)
+
+    def saved_parameters(self) -> dict[str, Any]:
+        """The parameters that a model file holds. JSON has no infinity, so that power is saved as its metric's name."""
+        parameters = super().saved_parameters()
+        if math.inf in (parameters.get("p"), *(parameters.get("metric_params") or {}).values()):
+            plain = {"metric": self._search_metric, "p": 2, "metric_params": None}
+            parameters |= {name: value for name, value in plain.items() if name in parameters}
+        return parameters
 
     @property
     def _search_metric(self) -> str:

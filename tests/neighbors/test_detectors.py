@@ -208,7 +208,10 @@ def test_minkowski_with_an_infinite_power_is_chebyshev(kind, rng, tmp_path):
     X, new = np.split(oracle.clustered(rng, 200, 3), [150])
     power = {"metric_params": {"p": np.inf}} if kind is KernelDensity else {"p": np.inf}
     kind(metric="minkowski", novelty=True, **power).fit(X).save(tmp_path / "model")
-    scores = gpuanom.load(tmp_path / "model").anomaly_score(new)
+    assert b"Infinity" not in (tmp_path / "model").read_bytes()  # which is not JSON
+    loaded = gpuanom.load(tmp_path / "model")
+    scores = loaded.anomaly_score(new)
+    np.testing.assert_array_equal(loaded.fit(X).anomaly_score(new), scores)
     np.testing.assert_array_equal(scores, kind(metric="chebyshev", novelty=True).fit(X).anomaly_score(new))
     assert not np.allclose(scores, kind(novelty=True).fit(X).anomaly_score(new))
 
