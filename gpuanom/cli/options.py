@@ -9,7 +9,10 @@ from typer import Argument, BadParameter, Option
 _FITTING, _RUNNING = "Fitting", "Where it runs"
 _CREDENTIAL = re.compile("key|secret|token|password|user")  # Its value stays text even if it is all digits.
 
-Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Parquet or CSV files, folders, globs or URLs.")]
+Inputs = Annotated[
+    list[str],
+    Argument(metavar="INPUT...", help="Parquet or CSV files, folders, globs or URLs, or a Delta or Iceberg table."),
+]
 Where = Annotated[str | None, Option(metavar="EXPR", help='Only these rows, as in "year = 2023 and fare > 0".')]
 StorageOptions = Annotated[list[str] | None, Option("--storage-option", metavar="NAME=VALUE", help="For fsspec.")]
 # cli/answers.py acts on this option, so a command only has to accept it and return its answer.

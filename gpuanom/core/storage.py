@@ -60,6 +60,8 @@ class Location:
                 f"{public_url(url)} cannot take credentials in its URL. "
                 "Put them in the environment or in `storage_options`."
             )
+        if not isinstance(storage_options or {}, Mapping):
+            raise InputError(f"`storage_options` must be a dict, not {type(storage_options).__name__}.")
         # Cached listings would hide files that were written since.
         options = {"use_listings_cache": False, **(storage_options or {})}
         try:

@@ -66,8 +66,8 @@ def evaluate(
 
     Parameters
     ----------
-    inputs : path or URL, or a list of them
-        Parquet files, folders or globs.
+    inputs : path or URL, a list of them, or a data frame
+        Parquet or CSV files, folders or globs; a Delta or Iceberg table; or a pandas, Polars, Arrow or cuDF frame.
     label : str
         The column of labels, which is never a feature. A row whose label is null is scored but not measured.
     detectors : list of str, optional
@@ -121,7 +121,8 @@ def evaluate(
     )
     with limited_threads(threads, params), Progress.of(progress) as shown:
         shown.stage("Reading")
-        table = _Labelled.read(open_dataset(inputs, storage_options, where), label, anomalous, shared, max_rows)
+        dataset = open_dataset(inputs, storage_options, where, may_resume=False)
+        table = _Labelled.read(dataset, label, anomalous, shared, max_rows)
         shown.columns(table.sample.roles)
         trials = []
         for index, (fitting, setting) in enumerate(plan):

@@ -166,9 +166,7 @@ def _changes(
             yield names[at], change
     if groups:
         rows, unseen = int(tally.groups[:, 1].sum()), tally.rows_in_unseen_groups(model)
-        # New groups are as common as the fitted rows that were alone in theirs, which is at most one row per group.
-        expected = min(np.count_nonzero(groups.depths == len(groups.keys)) / model.sample_rows, 1)
-        if (share := _Share(expected, unseen / rows, model.sample_rows, rows, needed)).has_risen():
+        if (share := _Share(groups.lone_share, unseen / rows, model.sample_rows, rows, needed)).has_risen():
             message = f"{percent(share.now)} of the rows are in groups that the model never saw."
             yield ", ".join(key.name for key in groups.keys), _Change("unseen_groups", share, message)
 

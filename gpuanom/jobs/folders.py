@@ -57,6 +57,7 @@ def _folder_keys(dataset: Dataset) -> set[str]:
     for key, _ in paths[0]:
         found = [[value for name, value in path if name.casefold() == key.casefold()] for path in paths]
         is_plain = _PLAIN_KEY.fullmatch(key) and output_names([key]) == [key] and columns[key.casefold()] == 1
+        is_plain = is_plain and key.casefold() not in dataset.overridden_keys
         if is_plain and all(len(values) == 1 for values in found) and _readers_agree({value for (value,) in found}):
             keys.add(key)
     orders = {tuple(key for key, _ in path if key in keys) for path in paths}

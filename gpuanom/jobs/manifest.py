@@ -66,6 +66,7 @@ def describe_job(
         "format_version": FORMAT_VERSION,
         "gpuanom": __version__,
         "sources": list(map(str, dataset.listing.inputs)),
+        "snapshot": dataset.listing.snapshot,
         "rows": {
             "read": dataset.n_rows,
             "scored": scored,

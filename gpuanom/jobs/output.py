@@ -25,10 +25,11 @@ from gpuanom.jobs.tally import FILE, Tally
 from gpuanom.jobs.unit import Unit
 from gpuanom.jobs.writing import sync
 from gpuanom.sources.dataset import Dataset
-from gpuanom.sources.listing import Listing
+from gpuanom.sources.listing import Listing, Snapshot
 
 SUCCESS, MODEL, SCORES, WORK = "_SUCCESS", "model.safetensors", "scores", "_gpuanom"
 TOP_PARQUET, TOP_CSV, REPORT = "top.parquet", "top.csv", "report.html"
+_JOB = "job.json"
 _RESULTS = TOP_PARQUET, TOP_CSV, REPORT, MODEL, MANIFEST
 
 
@@ -50,6 +51,30 @@ def input_fingerprint(dataset: Dataset) -> str:
     return _sha256(json.dumps([of_files, columns]).encode())
 
 
+def unfinished_snapshot(folder: Location, where: str | None) -> Snapshot | None:
+    """The snapshot of a table that the folder's unfinished job reads, if a job with this `where` could resume it."""
+    identity = (_earlier_job(folder, overwrite=False) or {}).get("identity") or {}
+    is_pinned = identity.get("snapshot") and identity["where"] == where and not (folder / SUCCESS).exists()
+    return identity["snapshot"] if is_pinned else None
+
+
+def _earlier_job(folder: Location, overwrite: bool) -> dict[str, Any] | None:
+    """The record of the job in the folder. If that is damaged, `overwrite` goes by the names that jobs write."""
+    job_file, model = folder / WORK / _JOB, folder / MODEL
+    if job_file.exists():
+        with suppress(ValueError):
+            return dict(json.loads(job_file.read()))
+        damaged = job_file
+    elif (manifest := read_manifest(folder)) or not model.exists():
+        return manifest
+    elif not ((damaged := folder / MANIFEST).exists() and is_safetensors(model) and is_cut_short(damaged)):
+        return None
+    if not overwrite:
+        raise OutputError(f"{damaged} is damaged. Pass `overwrite` to discard the job in that folder.")
+    parts = filter(re.compile(r"(.*/)?part-\d{6,}\.parquet").fullmatch, _sizes_below(folder / SCORES))
+    return {"identity": None, "files": [*_RESULTS, *(f"{SCORES}/{part}" for part in parts)]}
+
+
 class Output:
     """A job's output folder. Constructing this checks the folder and changes nothing in it.
 
@@ -59,13 +84,13 @@ class Output:
     def __init__(self, folder: Location, identity: dict[str, Any], overwrite: bool, lock: Lock) -> None:
         self.lock = lock
         self.folder, self.identity = folder, json.loads(json.dumps(identity, default=str))
-        self._work, self._job_file = folder / WORK, folder / WORK / "job.json"
+        self._work, self._job_file = folder / WORK, folder / WORK / _JOB
         # This folder is named after the job, so that a late task of a replaced job cannot write into it.
         own = self._work / _sha256(json.dumps(self.identity, sort_keys=True).encode())[:16]
         self.tallies, self._model = own / "tallies", folder / MODEL
         # An object store cannot rename a folder; there, only _SUCCESS says that the scores are complete.
         self.scores = own / SCORES if folder.is_local else folder / SCORES
-        self._earlier = self._earlier_job(overwrite)
+        self._earlier = _earlier_job(folder, overwrite)
         is_finished = self._earlier is not None and (folder / SUCCESS).exists()
         earlier = self._earlier or {}
         self.resumes = not (is_finished or overwrite) and earlier.get("identity") == self.identity
@@ -152,23 +177,6 @@ class Output:
         with self.folder.explaining_errors("write"):  # Directly, since a temporary file could be left behind.
             self.folder.fs.pipe_file((self.folder / SUCCESS).path, b"")
         sync(self.folder)
-
-    def _earlier_job(self, overwrite: bool) -> dict[str, Any] | None:
-        """The record of the job in the folder. If that is damaged, `overwrite` goes by the names that jobs write."""
-        if self._job_file.exists():
-            with suppress(ValueError):
-                return dict(json.loads(self._job_file.read()))
-            damaged = self._job_file
-        elif (manifest := read_manifest(self.folder)) or not self._model.exists():
-            return manifest
-        elif not (
-            (damaged := self.folder / MANIFEST).exists() and is_safetensors(self._model) and is_cut_short(damaged)
-        ):
-            return None
-        if not overwrite:
-            raise OutputError(f"{damaged} is damaged. Pass `overwrite` to discard the job in that folder.")
-        parts = filter(re.compile(r"(.*/)?part-\d{6,}\.parquet").fullmatch, _sizes_below(self.folder / SCORES))
-        return {"identity": None, "files": [*_RESULTS, *(f"{SCORES}/{part}" for part in parts)]}
 
     def _refuse_foreign_files(self) -> None:
         ours = {*self._earlier["files"], SUCCESS} if self._earlier else set()

@@ -25,7 +25,15 @@ from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.folders import stored_columns
 from gpuanom.jobs.lock import LOCK_NAME, locked
 from gpuanom.jobs.manifest import describe_job, read_manifest, rounded, write_manifest
-from gpuanom.jobs.output import MODEL, SCORES, TOP_PARQUET, Output, input_fingerprint, refuse_overlap
+from gpuanom.jobs.output import (
+    MODEL,
+    SCORES,
+    TOP_PARQUET,
+    Output,
+    input_fingerprint,
+    refuse_overlap,
+    unfinished_snapshot,
+)
 from gpuanom.jobs.progress import Progress
 from gpuanom.jobs.results import result_files, write_results
 from gpuanom.jobs.tally import ROWS, Tally
@@ -141,8 +149,8 @@ def score(
 
     Parameters
     ----------
-    inputs : path or URL, or a list of them
-        Parquet files, folders or globs.
+    inputs : path or URL, a list of them, or a data frame
+        Parquet or CSV files, folders or globs; a Delta or Iceberg table; or a pandas, Polars, Arrow or cuDF frame.
     output : path or URL
         The folder to write the scores, the top rows and the report into.
     model : TableModel, path or URL, optional
@@ -203,11 +211,12 @@ def score(
     with limited_threads(threads, fitting.params), Progress.of(progress) as shown, _storage_errors(folder):
         shown.stage("Reading footers")
         with timed(seconds, "plan"):
-            dataset = open_dataset(inputs, storage_options, where)
+            snapshot = None if overwrite else unfinished_snapshot(folder, where)
+            dataset = open_dataset(inputs, storage_options, where, snapshot=snapshot)
             refuse_overlap(folder, dataset.listing)
             kept = _kept_columns(dataset, as_names(keep) or [])
         identity = {"gpuanom": __version__, "inputs": input_fingerprint(dataset), "where": where, "keep": kept}
-        identity |= {"top": int(top), "report": bool(report), "write": write}
+        identity |= {"top": int(top), "report": bool(report), "write": write, "snapshot": dataset.listing.snapshot}
         identity |= {"model": hashlib.sha256(saved).hexdigest()} if saved else asdict(fitting)
         with locked(folder) as lock:
             out = Output(folder, identity, overwrite, lock)
@@ -267,7 +276,7 @@ class _Job:
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}
         out.lock.require_held()
         with timed(self.seconds, "report"):
-            write_results(out.folder, dataset, top, model, tally, manifest, report)
+            write_results(out.folder, dataset, top, model, tally, manifest, report, executor)
         manifest |= {"seconds": rounded(self.seconds), "files": out.files}
         write_manifest(out.folder, manifest)
 

@@ -41,11 +41,11 @@ class GroupKey(NamedTuple):
         if not self.time_part or values.null_count == len(values):
             return values
         try:
-            return _TIME_PARTS[self.time_part](self._moments(values.cast(stored_type(values.type))))
+            return _TIME_PARTS[self.time_part](self.moments(values.cast(stored_type(values.type))))
         except pa.ArrowException as error:
             raise InputError(f"`by` cannot take {self.name} of the {values.type} in that column: {error}") from error
 
-    def _moments(self, values: pa.Array) -> pa.Array:
+    def moments(self, values: pa.Array) -> pa.Array:
         if is_text(values.type):
             # Text with an offset already shows the time on the local clock.
             clock = pc.replace_substring_regex(values, r"(:\d\d(\.\d+)?)\s?(Z|[+-]\d\d(:?\d\d)?)$", r"\1")

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from gpuanom.inputs.arrow import is_moment
 from gpuanom.model.fields import Field, leaves
-from gpuanom.model.roles import _ID_NAME, GROUP_KEY, is_scored
+from gpuanom.model.roles import GROUP_KEY, ID_NAME, is_scored
 
 _MOST_IDENTIFIERS = 3
 
@@ -15,7 +15,7 @@ def identifying_fields(schema: pa.Schema, roles: Mapping[str, str], by: list[str
     """Up to three group keys and identifiers, and then one time. `by` holds the names of the model's group keys."""
     identifiers, times = [], []
     for field, kind in leaves(schema):
-        role, has_id_name = roles.get(field.name, ""), bool(_ID_NAME.fullmatch(field.path[-1]))
+        role, has_id_name = roles.get(field.name, ""), bool(ID_NAME.fullmatch(field.path[-1]))
         is_time_key = role == GROUP_KEY and field.name.casefold() not in map(str.casefold, by)
         if is_time_key or role == "a date or time" or (is_moment(kind) and not pa.types.is_duration(kind)):
             times.append(((not is_time_key, not pa.types.is_timestamp(kind)), field))

@@ -14,7 +14,7 @@ from gpuanom.errors import InputError, ModelFileError
 from gpuanom.model.catalog import restore_detector
 from gpuanom.model.columns import Columns
 from gpuanom.model.fields import Field
-from gpuanom.model.profile import MOST_CODES, Profile
+from gpuanom.model.profile import MOST_CODES, REQUIRED_ARRAYS
 from gpuanom.model.stages.scaling import Scaling
 from gpuanom.model.table_model import TableModel
 
@@ -76,7 +76,7 @@ def _from_version_1(old: State) -> State:
     old.values["feature_names"] = scaling.output_names(features) if scaling else features
     parts: dict[str, Saved | None] = {
         "columns": Columns(tuple(Field(name, (name,)) for name in features)),
-        "profile": State({name: arrays[f"profile.{name}"] for name in Profile._fields}),
+        "profile": State({name: arrays[f"profile.{name}"] for name in REQUIRED_ARRAYS}),
         "detection": State.joined({"0": State.joined({"detector": old, "scaling": scaling})}),
     }
     state = State.joined(parts)

@@ -16,14 +16,13 @@ BINS = 32
 BELOW, ABOVE, MISSING = range(BINS, BINS + 3)
 USUAL_SHARE = 0.998
 MOST_CODES = 8
+# The arrays that a saved profile must have. The others can be derived from them.
+REQUIRED_ARRAYS = "low", "median", "high", "fence", "spread", "negative_share", "shares", "codes"
 
 
 @dataclass(frozen=True, eq=False)
 class Profile:
     """float64 arrays with one entry per number feature, over the sample's finite values."""
-
-    # The arrays that a saved profile must have. The others can be derived from them.
-    _fields = "low", "median", "high", "fence", "spread", "negative_share", "shares", "codes"
 
     low: np.ndarray  # 0.1% of values are below this, not counting a mass of them past the fence
     median: np.ndarray
@@ -49,7 +48,8 @@ class Profile:
 
     @classmethod
     def from_state(cls, state: State, count: int) -> Self:
-        shapes = dict.fromkeys(cls._fields, (count,)) | {"shares": (count, BINS + 3), "codes": (count, 2, MOST_CODES)}
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(REQUIRED_ARRAYS, (count,))
+        shapes |= {"shares": (count, BINS + 3), "codes": (count, 2, MOST_CODES)}
         arrays = {name: state.array(name, "f8", shape) for name, shape in shapes.items()}
         if "cuts" in state.arrays:
             cuts, shares = state.array("cuts", "f8", (count, CUTS)), state.array("cut_shares", "f8", (count, CUTS + 1))

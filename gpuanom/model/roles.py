@@ -28,7 +28,7 @@ MOST_CODES = 32
 _LIST = "a list of numbers, scored only if chosen"
 _IDENTIFIER = "named like an identifier"
 _INDEX_NAME = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: \d+")
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*)|.*[a-z0-9](ID|Id)")
+ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*)|.*[a-z0-9](ID|Id)")
 _CALENDAR_NAME = re.compile("year|month|day|date", re.IGNORECASE)
 _BATCH_NAME = re.compile(
     r"((source|src|input)[\W_]?)?(batch|file|run|ingest(ion)?|snapshot|export|extract|partition)"
@@ -165,7 +165,7 @@ class Choice:
             return NUMBER
         if not is_forced and seen.is_empty:
             return "holds no values"
-        is_identifier = not is_forced and bool(_ID_NAME.fullmatch(short_name))
+        is_identifier = not is_forced and bool(ID_NAME.fullmatch(short_name))
         is_calendar = not is_forced and bool(_CALENDAR_NAME.fullmatch(short_name))
         if not seen.has_numbers and not is_forced and seen.share(_DATE_PATTERN) >= _MOSTLY:
             return "a date or time"
@@ -268,7 +268,7 @@ def _by_type(field: Field, kind: pa.DataType) -> str:
 
 def _counts_rows(arrays: list[pa.Array]) -> bool:
     """Whether the values are whole numbers that rise by one per row within each array."""
-    columns = [plain_numbers(own).to_numpy(zero_copy_only=False).astype(np.float64) for own in arrays]
     with np.errstate(invalid="ignore", over="ignore"):
+        columns = [plain_numbers(own).to_numpy(zero_copy_only=False).astype(np.float64) for own in arrays]
         rises = all((np.diff(own) == 1).all() and own[0] % 1 == 0 for own in columns if len(own))
     return rises and sum(len(own) - 1 for own in columns) >= _FEWEST_COUNTED_STEPS

@@ -87,7 +87,7 @@ class Timeline:
     def _moments(self, chunk: pa.RecordBatch) -> pa.Array:
         (values,) = read_fields(chunk, [self.time.field])
         values = values.cast(stored_type(values.type))
-        return self.time._moments(values) if self.time.time_part else values  # noqa: SLF001
+        return self.time.moments(values) if self.time.time_part else values
 
 
 def _doubles(values: pa.Array) -> np.ndarray:

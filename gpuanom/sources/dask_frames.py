@@ -49,7 +49,7 @@ class DaskFrameSource(Source):
             return None
         if request.may_resume:
             raise InputError(
-                "Only `fit` takes a Dask frame. Score it with `model.anomaly_score(frame)`, or pass its files."
+                "`score` does not take a Dask frame. Score it with `model.anomaly_score(frame)`, or pass its files."
             )
         frame = request.inputs
         return cls((frame.reset_index() if frame.index.name else frame).to_delayed()), frame_listing()  # type: ignore[union-attr]

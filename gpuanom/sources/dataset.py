@@ -33,6 +33,7 @@ class Dataset:
     columns: dict[str, Column]
     where: Condition | None
     source: Source
+    overridden_keys: frozenset[str] = frozenset()  # partition keys, case-folded, that files store with other values
 
     @property
     def n_rows(self) -> int:
@@ -63,16 +64,9 @@ def open_dataset(
     condition = None if where is None else parse_where(where)
     keys = source.partition_columns(listing.files)
     planner = _Planner(source, condition, keys)
-    threads = min(_LOCAL_THREADS, thread_count()) if listing.files[0].location.is_local else _REMOTE_THREADS
-    if source.reads_to_describe:
-        threads = thread_count()
-    indices = range(len(listing.files))
-    with ThreadPoolExecutor(threads) as pool:
-        step = max(1, min(64, len(indices) // threads))
-        runs = pool.map(
-            lambda at: [planner.pieces_of(i, listing.files[i]) for i in indices[at : at + step]], indices[::step]
-        )
-        file_rows, pieces = zip(*chain.from_iterable(runs), strict=True)
+    file_rows, pieces = planner.plan(listing.files)
+    if planner.overridden_keys and None in file_rows:  # Those keys may have ruled out files that hold matching rows.
+        file_rows, pieces = planner.plan(listing.files)
     row_groups = list(chain.from_iterable(pieces))
     if not row_groups:
         what = f"No row matches `where` {where!r} in" if where else "There are no rows in"
@@ -87,7 +81,9 @@ def open_dataset(
         columns[name] = replace(columns.get(name, column), is_partition=True)
     if condition:
         condition = condition.renamed(lambda name: match_name(name, list(columns), "`where`"))
-    dataset = Dataset(listing, list(file_rows), row_groups, columns, condition, source)
+    dataset = Dataset(
+        listing, list(file_rows), row_groups, columns, condition, source, frozenset(planner.overridden_keys)
+    )
     if condition:
         dataset.require_clear([own.column for own in condition.comparisons() if isinstance(own.value, Decimal)])
     return dataset
@@ -118,15 +114,34 @@ class _Planner:
         self._source, self._where = source, where
         self._keys = {key.casefold(): column for key, column in keys.items()}
         self._layouts: dict[tuple[bytes, frozenset[str]], Layout] = {}
+        self.overridden_keys: set[str] = set()
 
-    def pieces_of(self, index: int, file: SourceFile) -> tuple[int | None, list[Piece]]:
-        """The file's number of rows, and its row groups that `where` may match."""
-        if self._where and not self._where.might_match(partial(self._partition_bounds, file)):
+    def plan(self, files: Sequence[SourceFile]) -> tuple[Sequence[int | None], Sequence[list[Piece]]]:
+        """Each file's number of rows, and its row groups that `where` may match."""
+        threads = min(_LOCAL_THREADS, thread_count()) if files[0].location.is_local else _REMOTE_THREADS
+        threads = thread_count() if self._source.reads_to_describe else threads
+        indices, step = range(len(files)), max(1, min(64, len(files) // threads))
+        with ThreadPoolExecutor(threads) as pool:
+            runs = pool.map(lambda at: [self._pieces_of(i, files[i]) for i in indices[at : at + step]], indices[::step])
+            file_rows, pieces = zip(*chain.from_iterable(runs), strict=True)
+        if all(rows is None for rows in file_rows):
+            self._describe(0, files[0])  # to learn whether the folders' keys can be trusted
+        return file_rows, pieces
+
+    def _pieces_of(self, index: int, file: SourceFile) -> tuple[int | None, list[Piece]]:
+        if self._where and not self._where.might_match(partial(self._file_bounds, file)):
             return None, []
+        return self._describe(index, file)
+
+    def _describe(self, index: int, file: SourceFile) -> tuple[int, list[Piece]]:
         file = self._source.prepare(file)
         schema, groups = self._source.describe(file)
         starts = [0, *accumulate(group.n_rows for group in groups)]
         layout = self._layout(schema, file)
+        for key, text in file.partition.items():
+            for name in (name for name in schema.names if name.casefold() == key.casefold()):
+                if not all(_is_only(group.bounds(name), text) for group in groups if group.n_rows):
+                    self.overridden_keys.add(key.casefold())
         return starts[-1], [
             Piece(index, file, layout, range(at, at + 1), group.first_row, group.n_rows, starts[at])
             for at, group in enumerate(groups)
@@ -142,6 +157,9 @@ class _Planner:
             self._layouts.setdefault(key, Layout.of(schema))
         return self._layouts[key]
 
+    def _file_bounds(self, file: SourceFile, name: str) -> pa.Array | None:
+        return None if name.casefold() in self.overridden_keys else self._partition_bounds(file, name)
+
     def _partition_bounds(self, file: SourceFile, name: str) -> pa.Array | None:
         if name.casefold() not in map(str.casefold, file.partition):
             return self._source.file_bounds(file, name)
@@ -152,6 +170,16 @@ class _Planner:
         if not matches:
             return self._partition_bounds(file, name)
         return group.bounds(matches[0]) if len(matches) == 1 and matches[0] not in layout.periods else None
+
+
+def _is_only(bounds: pa.Array | None, text: str | None) -> bool:
+    """Whether a column with these bounds holds only the value that a folder spells as `text`."""
+    if bounds is None or text is None:
+        return bounds is None and text is None
+    try:
+        return bool(pa.array([text, text]).cast(bounds.type).equals(bounds))
+    except pa.ArrowException:
+        return False
 
 
 def _ignoring_empty_numbers(source: Source, column: Column, row_groups: list[Piece]) -> Column:

@@ -8,6 +8,8 @@ __all__ = ["Condition", "parse_where"]
 
 def parse_where(text: str) -> Condition:
     """The condition that `text` spells. Nothing in it is ever run."""
+    if not isinstance(text, str):
+        raise InputError(f'`where` must be text, such as "fare > 0", not {text!r}.')
     from gpuanom.sources.sql import parse_condition  # Only a job with a condition waits for sqlglot to load.
 
     try:

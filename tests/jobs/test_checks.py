@@ -21,7 +21,7 @@ from gpuanom.jobs.census import Census
 from gpuanom.jobs.checks import check_columns
 from gpuanom.jobs.output import Output
 from gpuanom.jobs.tally import Tally
-from gpuanom.model.profile import Profile
+from gpuanom.model.profile import REQUIRED_ARRAYS, Profile
 from gpuanom.model.quantile_bins import CUTS, count_in_bins
 from tests.cluster.conftest import PRIVATE
 from tests.jobs.lakes import changed, thirds, trips, write
@@ -76,7 +76,7 @@ def scored(model, table, folder, **options):
 
 
 def version_1(model):
-    arrays = {name: getattr(model.profile, name) for name in Profile._fields}
+    arrays = {name: getattr(model.profile, name) for name in REQUIRED_ARRAYS}
     return replace(model, profile=Profile.from_state(State(arrays), len(model.columns.numbers)))
 
 
@@ -156,7 +156,7 @@ def test_rounding_to_float32_is_no_change(fitted):
 def test_bins_hold_the_fitted_shares_in_either_version(values):
     X, rows = np.array(values)[:, None], np.arange(len(values))
     profile = Profile.of(X)
-    old = Profile.from_state(State({name: getattr(profile, name) for name in Profile._fields}), 1)
+    old = Profile.from_state(State({name: getattr(profile, name) for name in REQUIRED_ARRAYS}), 1)
     for own in profile, old:
         assert (own.cuts[0, 1:] >= own.cuts[0, :-1]).all()
         counts = count_in_bins(X, rows, own.cuts)[0][0]
@@ -215,6 +215,16 @@ def test_groups(tmp_path):
     assert kinds(scored(model, pumps(range(10), 0), tmp_path / "zero").checks) == [("load", "constant")]
     (check,) = scored(model, changed(pumps(range(10)), device=np.resize(range(1, 11), 3000)), tmp_path / "new").checks
     assert (check["column"], check["kind"], check["now"]) == ("device", "unseen_groups", 0.1)
+
+
+def test_new_groups_are_reported_when_groups_outnumber_the_sample(tmp_path):
+    def readings(devices):
+        return pa.table({"device": devices, "load": np.random.default_rng(0).normal(size=len(devices))})
+
+    model = gpuanom.fit(write(tmp_path / "old", [readings(np.arange(900_000) // 3)]), by="device", **SMALL)
+    assert kinds(scored(model, readings(np.arange(299_000, 301_000)), tmp_path / "new").checks) == [
+        ("device", "unseen_groups")
+    ]
 
 
 def test_the_verdict_is_the_same_on_threads_on_dask_and_after_a_resume(tmp_path, monkeypatch):

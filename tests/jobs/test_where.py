@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import gpuanom
 from gpuanom.errors import InputError
 from gpuanom.sources.dataset import open_dataset
 from gpuanom.sources.reading import Reader
@@ -254,3 +255,15 @@ def test_a_filtered_job_equals_one_on_the_filtered_table_and_keeps_positions(tmp
 def test_partition_keys_compare_as_what_they_spell(key, values, where, tmp_path):
     pd.DataFrame({"row": [0, 1], key: values}).to_parquet(tmp_path, partition_cols=[key])
     assert kept(tmp_path, where) == [1]
+
+
+@pytest.mark.parametrize(
+    ("where", "rows"), [("date >= '2024-01-01 12:00'", 36), ("date > '2024-01-02 05:00'", 18), (None, 48)]
+)
+def test_a_stored_column_overrides_a_folder_of_its_name(tmp_path, where, rows):
+    times = pd.date_range("2024-01-01", periods=48, freq="h")
+    for day, own in pd.DataFrame({"date": times, "x": np.arange(48.0) % 7}).groupby(times.date):
+        (folder := tmp_path / f"in/date={day}").mkdir(parents=True)
+        own.to_parquet(folder / "a.parquet", index=False)
+    result = gpuanom.score(tmp_path / "in", tmp_path / "out", where=where, report=False)
+    assert list(pd.read_parquet(result.scores)["date"]) == list(times[-rows:])

@@ -83,7 +83,9 @@ def test_a_column_that_the_key_decides(tmp_path, rng):
 
 def test_parts_of_a_time_are_in_the_columns_zone(tmp_path, rng):
     ts = pd.date_range("2024-03-01", periods=24 * 60, freq="h", tz="America/New_York")  # across a change of clocks
-    frame = pd.DataFrame({"ts": ts, "load": 100.0 * (ts.hour == 9) + 50 * (ts.weekday == 6) + rng.normal(size=len(ts))})
+    frame = pd.DataFrame(
+        {"ts": ts, "load": 100.0 * (ts.hour == 9) + 50 * (ts.day_of_week == 6) + rng.normal(size=len(ts))}
+    )
     model = fitted(tmp_path, frame, by=["hour(ts)", "weekday(ts)"])
     expected = model.anomaly_score(frame)
     assert model.anomaly_score(frame.assign(ts=ts.tz_convert("UTC"))).equals(expected)

@@ -79,7 +79,7 @@ def test_a_dask_frame_is_fitted_where_it_is(tmp_path, monkeypatch, options):
 
 REFUSED = {
     "lazy frame": lambda: pl.from_arrow(TABLE).lazy(),
-    "Only `fit` takes a Dask frame": lambda: dd.from_pandas(TABLE.to_pandas(), 2),
+    "`score` does not take a Dask frame": lambda: dd.from_pandas(TABLE.to_pandas(), 2),
     "column b .* one type": lambda: pd.DataFrame({"a": [1, 2], "b": [1, "x"]}),
     "no rows in the frame": lambda: TABLE.slice(0, 0),
     "two columns named 'a'": lambda: pa.table([[1], [2]], ["a", "a"]),

@@ -9,6 +9,7 @@ from gpuanom.core.secrets import public_url, without_secrets
         ("https://host/a.pq?X-Amz-Signature=abc&x=1", "https://host/a.pq"),
         ("https://host:8443/a b.pq?anything", "https://host:8443/a b.pq"),
         ("https://host?mail=me@host&sig=abc", "https://host"),
+        ("https://host/a.pq#access_token=abc", "https://host/a.pq"),
         ("https://token@host/a", "https://host/a"),
         ("ftp://me:p@ss word?@host:21/a@b", "ftp://host:21/a@b"),
         ("s3://KEY:ab/cd+ef@bucket/a", "s3://bucket/a"),

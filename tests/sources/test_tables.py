@@ -15,9 +15,10 @@ from pyiceberg.manifest import DataFileContent, FileFormat
 from pyiceberg.transforms import DayTransform
 from pyiceberg.types import DoubleType, LongType
 
+import gpuanom
 from gpuanom.errors import InputError
 from gpuanom.sources.dataset import open_dataset
-from tests.jobs.lakes import changed, job, thirds, trips, write
+from tests.jobs.lakes import FAST, changed, files_in, job, thirds, trips, write
 from tests.sources import lakehouse as lake
 from tests.sources.reading import column
 
@@ -236,6 +237,21 @@ def test_a_snapshot_can_be_read_after_new_commits(tmp_path, kind):
     change()
     assert open_dataset(root).n_rows < 900
     assert column(root, "fare", snapshot=snapshot) == TABLE["fare"].to_pylist()
+
+
+@pytest.mark.parametrize("kind", ["delta", "iceberg"])
+def test_a_job_resumes_on_the_snapshot_that_it_began_with(tmp_path, monkeypatch, kind):
+    root, change = changing_table(kind, tmp_path)
+    before = gpuanom.score(root, tmp_path / "before", **FAST).manifest["snapshot"]
+    for out in "resumed", "replaced":
+        with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
+            failing.setattr("gpuanom.jobs.score.top_rows", lambda *_: 1 / 0)
+            job(root, tmp_path / out)
+    change()
+    resumed = gpuanom.score(root, tmp_path / "resumed", **FAST).manifest
+    assert (resumed["snapshot"], resumed["units"]["resumed"]) == (before, 1)
+    assert files_in(tmp_path / "resumed") == files_in(tmp_path / "before")
+    assert gpuanom.score(root, tmp_path / "replaced", overwrite=True, **FAST).rows < 900
 
 
 def test_a_parquet_job_imports_no_other_formats_library(tmp_path):

@@ -37,6 +37,7 @@ class GroupBaseline(Stage):
     labels: pa.Array
     table: np.ndarray  # (groups, numbers, 2): the centre, and 1 over the spread
     profile: Profile  # of the standardised sample
+    lone_share: float = 0.0  # of fitted rows that are alone in their group, which is how common new groups will be
     _on_device: DeviceCache = field(default_factory=DeviceCache)
 
     @classmethod
@@ -65,7 +66,8 @@ class GroupBaseline(Stage):
         sample.lookups[cls.name] = stage.look_up(fitting.chunks)[fitting.kept_rows]
         stage.apply(sample)
         fitting.profile = Profile.of(sample.values)
-        return replace(stage, profile=fitting.profile)
+        is_lone = np.append(False, np.count_nonzero(groups.priorities[: len(groups)], axis=1)[order] == 1)
+        return replace(stage, profile=fitting.profile, lone_share=float(is_lone[sample.lookups[cls.name]].mean()))
 
     @property
     def fields(self) -> Sequence[Field]:
@@ -111,7 +113,7 @@ class GroupBaseline(Stage):
         ends = np.frombuffer(ends, "i8", len(self.labels) + 1)
         state.arrays |= {"group_keys": self.group_keys, "depths": self.depths, "table": self.table}
         state.arrays |= {"label_ends": ends, "label_text": np.frombuffer(text, "u1", ends[-1])}
-        state.values["keys"] = self.keys
+        state.values |= {"keys": self.keys, "lone_share": self.lone_share}
         return state
 
     @classmethod
@@ -124,7 +126,8 @@ class GroupBaseline(Stage):
         labels.validate(full=True)
         keys, depths = tuple(map(GroupKey.from_json, state.values["keys"])), state.array("depths", "i8", (count,))
         table = np.array(state.array("table", "f8", (count, width, 2)))
-        return cls(keys, group_keys, depths, labels, table, Profile.from_state(state.part("profile"), width))
+        profile = Profile.from_state(state.part("profile"), width)
+        return cls(keys, group_keys, depths, labels, table, profile, float(state.values["lone_share"]))
 
     @cached_property
     def _index(self) -> KeyIndex:
