@@ -9,12 +9,14 @@ from typer import Option
 
 import gpuanom
 from gpuanom.cli import options as o
+from gpuanom.errors import OutputError
 
 
 def demo(
     output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The folder to write.")] = "gpuanom-demo",
     rows: Annotated[int, Option(min=10_000, max=10**9, help="Sensor readings to generate.")] = 1_000_000,
     device: o.Device = "auto",
+    generate: Annotated[Path | None, Option(metavar="FOLDER", help="Only write the table, into a new folder.")] = None,
 ) -> None:
     """Score a generated fleet of pumps with planted faults, and count how many are found."""
     import pyarrow.dataset as ds
@@ -24,6 +26,11 @@ def demo(
     from gpuanom.core.storage import Location
     from gpuanom.jobs.manifest import read_manifest
 
+    if generate:
+        if generate.exists():
+            raise OutputError(f"{generate} exists already. Choose a new folder.")
+        say(f"Wrote {rows:,} readings into {generate}, with {len(write_readings(generate, rows))} planted faults.")
+        return
     earlier = read_manifest(Location.of(output))
     is_ours = earlier is None or "gpuanom-demo-" in earlier["sources"][0]  # never replace a real job
     with tempfile.TemporaryDirectory(prefix="gpuanom-demo-") as temporary:

@@ -50,7 +50,7 @@ Cluster = Annotated[
 
 def value_of(text: str) -> Any:
     """A number, boolean, None or other literal if `text` spells one, else the text."""
-    words = {"true": True, "false": False}
+    words = {"true": True, "false": False, "inf": float("inf")}
     try:
         return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
     except (ValueError, SyntaxError):

@@ -95,7 +95,7 @@ def fill_matrix(
     If `missing` is given, each row's number of NaNs is added to it.
     """
     plain = [plain_numbers(column) for column in columns]  # keeps converted buffers alive during the copy
-    layouts = defaultdict(list)  # by type, so that only the types in use are compiled
+    layouts = defaultdict[int, list[int]](list)  # by type, so that only the types in use are compiled
     for index, column in enumerate(plain):
         validity, values = column.buffers()
         addresses = values.address if values else 0, validity.address if column.null_count else 0

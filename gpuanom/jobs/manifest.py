@@ -5,6 +5,8 @@ import json
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from gpuanom.core.storage import Location
 from gpuanom.errors import OutputError
 from gpuanom.jobs import tally as columns
@@ -33,7 +35,7 @@ def describe_model(model: TableModel) -> dict[str, Any]:
         parameters["tail_guard"] |= any(isinstance(stage, Fences) for stage in model.stages)
     return {
         "detector": " and ".join(type(detector).__name__ for detector in model.detectors) or "category rarity",
-        "parameters": parameters | {"contamination": model.contamination},
+        "parameters": as_json(parameters | {"contamination": model.contamination}),
         "by": [key.name for key in model.groups.keys] if model.groups else [],
         "features": model.features,
         "principal_components": model.principal_components,
@@ -95,8 +97,13 @@ def write_manifest(folder: Location, manifest: dict[str, Any]) -> None:
     (folder / MANIFEST).write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
-def _plain(number: Any) -> Any:
-    return number.item()
+def as_json(options: dict[str, Any]) -> dict[str, Any]:
+    """`options` as they are read back from JSON. It has no infinite number, so one becomes text."""
+    return json.loads(json.dumps(options, default=_plain), parse_constant=str)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else str(value)
 
 
 def read_manifest(folder: Location) -> dict[str, Any] | None:

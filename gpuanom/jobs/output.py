@@ -20,7 +20,7 @@ from gpuanom.core.storage import TEMPORARY_SUFFIX, Location
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import ModelFileError, OutputError
 from gpuanom.jobs.lock import Lock
-from gpuanom.jobs.manifest import MANIFEST, fingerprint, is_cut_short, read_manifest
+from gpuanom.jobs.manifest import MANIFEST, as_json, fingerprint, is_cut_short, read_manifest
 from gpuanom.jobs.tally import FILE, Tally
 from gpuanom.jobs.unit import Unit
 from gpuanom.jobs.writing import sync
@@ -83,7 +83,7 @@ class Output:
 
     def __init__(self, folder: Location, identity: dict[str, Any], overwrite: bool, lock: Lock) -> None:
         self.lock = lock
-        self.folder, self.identity = folder, json.loads(json.dumps(identity, default=str))
+        self.folder, self.identity = folder, as_json(identity)
         self._work, self._job_file = folder / WORK, folder / WORK / _JOB
         # This folder is named after the job, so that a late task of a replaced job cannot write into it.
         own = self._work / _sha256(json.dumps(self.identity, sort_keys=True).encode())[:16]
