@@ -182,6 +182,10 @@ class IsolationForest(Forest):
             raise AttributeError("A forest that was loaded, unpickled or converted has no estimators_samples_.")
         return [positions for draw in self._draws for positions in self._tree_rows(draw)]
 
+    def __dir__(self) -> list[str]:
+        """Leaves out what is computed on use, since scikit-learn reads every listed attribute to display a model."""
+        return [name for name in object.__dir__(self) if not name.startswith("estimators_")]
+
     def _fit(self, rows: Rows, device: Device, weights: np.ndarray | None) -> None:
         if not (self.warm_start and self.__sklearn_is_fitted__()):
             self._converted_trees = []
