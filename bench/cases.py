@@ -36,12 +36,13 @@ def forest_peers(detector: str, device: str) -> tuple[Rival, ...]:
 
 
 def forest_targets() -> Iterator[Case]:
+    """The targets on the CPU also hold with AVX2 alone; docs/performance.md says how to compile for that."""
     score = estimators.score
     for d in (4, 16, 64):
         presets = QUICK if d == 16 else TARGET
-        peers = forests.CONIFEREST.by(6), forests.SKLEARN, forests.ISOTREE, forests.PYOD
+        peers = forests.CONIFEREST.by(8), forests.SKLEARN, forests.ISOTREE, forests.PYOD
         yield Case(work("iforest", "score", "numpy", "cpu", 2 * M, d), score, peers, presets)
-        yield Case(work("eif", "score", "numpy", "cpu", 500 * K, d), score, (forests.ISOTREE.by(10),), presets)
+        yield Case(work("eif", "score", "numpy", "cpu", 500 * K, d), score, (forests.ISOTREE.by(14),), presets)
         peers = (forests.NVFOREST.by({4: 4, 16: 5, 64: 3.5}[d]),)
         yield Case(work("iforest", "score", "cupy", "cuda", 20 * M, d), score, peers, presets)
         peers = forests.NVFOREST.by(4), forests.PINNED_COPY
@@ -51,6 +52,7 @@ def forest_targets() -> Iterator[Case]:
     flat = Rival("a tenth of the rows", target=0.8, row_share=0.1, metric="seconds")
     for detector, (interface, device) in product(FORESTS, PLACES):
         peers = tuple(replace(peer, most_rows=None) for peer in forest_peers(detector, "cpu") if device == "cpu")
+        peers = tuple(peer.by(1) if peer.name == "coniferest" else peer for peer in peers)
         most = {"seconds": 0.01} if detector == "iforest" else {}
         yield Case(work(detector, "fit", interface, device, 2 * M, 16), estimators.fit, (flat, *peers), QUICK, most)
 
@@ -150,7 +152,7 @@ def every_detector() -> Iterator[Case]:
         if detector != "glosh":
             one_row = work(detector, "score", "numpy", "cpu", 1, 8)
             presets = QUICK if detector == "iforest" else ()
-            yield Case(one_row, estimators.score, (peer.by(5) if peer.name == "scikit-learn" else peer,), presets)
+            yield Case(one_row, estimators.score, (peer.by(5 if peer.name == "scikit-learn" else 1),), presets)
     for detector, rows in product(("iforest", "lof"), (1, 100, K, 10 * K, 100 * K, M)):
         yield Case(work(detector, "score", "numpy", "auto", rows, 4), estimators.score, tuple(places), TARGET)
 
@@ -207,8 +209,11 @@ def commands() -> Iterator[Case]:
     flat = Rival("a tenth of the rows", target=1 / 1.2, row_share=0.1, metric="peak_host_bytes")
     for device, rows, cluster in (("cpu", 8 * M, "local"), ("cuda", 128 * M, "cuda")):
         small = work("iforest", "score", "command", device, 50 * K, 16)
-        yield Case(small, jobs.command, (no_report,), QUICK, {"seconds": 3, "stage.report": 2})
-        yield Case(replace(small, params=(("cache", "empty"),)), jobs.command)
+        yield Case(
+            small, jobs.command, (no_report,), QUICK, {"seconds": 1.1 if device == "cpu" else 3, "stage.report": 2}
+        )
+        first = replace(small, params=(("cache", "empty"),))
+        yield Case(first, jobs.command, (), TARGET, {"seconds": 7}) if device == "cpu" else Case(first, jobs.command)
         yield Case(replace(small, rows=rows), jobs.command)
         yield Case(replace(small, rows=rows, params=(("cluster", cluster),)), jobs.command)
     memory, most = work("iforest", "memory", "command", "cpu", 100 * M, 16, cores=2), {"peak_host_bytes": 1.5e9}

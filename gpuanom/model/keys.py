@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numba import njit
 
+from gpuanom.core.compiling import loop
 from gpuanom.core.sampling import draw
 from gpuanom.inputs.arrow import is_moment, is_number, plain_numbers
 
@@ -17,6 +18,7 @@ MISSING_KEY = np.uint64(0)
 ABSENT = -1
 
 _WHOLE, _FRACTIONAL = np.uint64(1), np.uint64(0x5851F42D4C957F2D)
+_MINUS, _ZERO = b"-0"
 
 
 def per_value(values: pa.Array, function: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
@@ -127,15 +129,15 @@ def _text_keys(characters: np.ndarray, ends: np.ndarray) -> np.ndarray:
     out = np.empty(len(ends) - 1, np.uint64)
     for row in range(len(out)):
         start, stop = ends[row], ends[row + 1]
-        digits = start + (stop > start and characters[start] == ord("-"))
+        digits = start + (stop > start and characters[start] == _MINUS)
         # Only the usual spelling counts as a number, so "007" and "7" stay apart.
-        is_whole = 0 < stop - digits <= 19 and (characters[digits] != ord("0") or stop - start == 1)
+        is_whole = 0 < stop - digits <= 19 and (characters[digits] != _ZERO or stop - start == 1)
         hashed, whole = np.uint64(0xCBF29CE484222325), np.int64(0)
         for at in range(start, stop):
             character = characters[np.uint64(at)]
             hashed = (hashed ^ np.uint64(character)) * np.uint64(0x100000001B3)  # FNV-1a
             if is_whole and at >= digits:
-                is_whole, whole = ord("0") <= character <= ord("9"), 10 * whole + (np.int64(character) - ord("0"))
+                is_whole, whole = _ZERO <= character <= _ZERO + 9, 10 * whole + (np.int64(character) - _ZERO)
         out[row] = draw(_WHOLE, -whole if digits > start else whole) if is_whole else draw(hashed, stop - start)
     return out
 
@@ -170,11 +172,15 @@ def _add(slots: np.ndarray, keys: np.ndarray, count: int) -> tuple[np.ndarray, n
     return numbers, firsts[:new]
 
 
-@njit(nogil=True, cache=True)
 def _resized(slots: np.ndarray, size: int) -> np.ndarray:
     out = np.zeros((size, 2), np.uint64)
+    _copy_slots(slots, out)
+    return out
+
+
+@loop
+def _copy_slots(slots: np.ndarray, out: np.ndarray) -> None:
     for old in range(len(slots)):
         if slots[old, 1]:
             slot = _slot_of(out, slots[old, 0])
             out[slot, 0], out[slot, 1] = slots[old, 0], slots[old, 1]
-    return out

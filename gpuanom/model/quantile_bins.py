@@ -8,7 +8,8 @@ number of cuts below it. So the odd bins hold the quantiles, and the even bins w
 """
 
 import numpy as np
-from numba import njit
+
+from gpuanom.core.compiling import loop
 
 CUTS = 64  # Every column has some padding, so its values fall in bins 0 to CUTS - 1.
 MISSING_BIN = CUTS
@@ -33,12 +34,19 @@ def quantile_cuts(ordered: np.ndarray, low: float, high: float) -> np.ndarray:
     return cuts
 
 
-@njit(nogil=True, cache=True)
 def count_in_bins(X: np.ndarray, rows: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Over these rows of `X`: counts of shape (columns, CUTS + 1), and each column's least and greatest value."""
     counts, extremes = np.zeros((len(cuts), CUTS + 1), np.int64), np.empty((len(cuts), 2))
-    values = np.empty(len(rows))
-    for column, own in enumerate(cuts):
+    _count_in_bins(X, rows, cuts, np.empty(len(rows)), counts, extremes)
+    return counts, extremes
+
+
+@loop
+def _count_in_bins(
+    X: np.ndarray, rows: np.ndarray, cuts: np.ndarray, values: np.ndarray, counts: np.ndarray, extremes: np.ndarray
+) -> None:
+    for column in range(len(cuts)):
+        own = cuts[column]
         for index, row in enumerate(rows):  # a loop of its own, so that the cache misses overlap
             values[index] = X[row, column]
         least, greatest = np.inf, -np.inf
@@ -52,4 +60,3 @@ def count_in_bins(X: np.ndarray, rows: np.ndarray, cuts: np.ndarray) -> tuple[np
             counts[column, place] += 1
             least, greatest = min(least, value), max(greatest, value)
         extremes[column, 0], extremes[column, 1] = least, greatest
-    return counts, extremes
