@@ -209,11 +209,9 @@ def commands() -> Iterator[Case]:
     flat = Rival("a tenth of the rows", target=1 / 1.2, row_share=0.1, metric="peak_host_bytes")
     for device, rows, cluster in (("cpu", 8 * M, "local"), ("cuda", 128 * M, "cuda")):
         small = work("iforest", "score", "command", device, 50 * K, 16)
-        yield Case(
-            small, jobs.command, (no_report,), QUICK, {"seconds": 1.1 if device == "cpu" else 3, "stage.report": 2}
-        )
-        first = replace(small, params=(("cache", "empty"),))
-        yield Case(first, jobs.command, (), TARGET, {"seconds": 7}) if device == "cpu" else Case(first, jobs.command)
+        warm, first = ({"seconds": 1.1}, {"seconds": 7}) if device == "cpu" else ({"seconds": 3}, {})
+        yield Case(small, jobs.command, (no_report,), QUICK, warm | {"stage.report": 2})
+        yield Case(replace(small, params=(("cache", "empty"),)), jobs.command, (), TARGET if first else (), first)
         yield Case(replace(small, rows=rows), jobs.command)
         yield Case(replace(small, rows=rows, params=(("cluster", cluster),)), jobs.command)
     memory, most = work("iforest", "memory", "command", "cpu", 100 * M, 16, cores=2), {"peak_host_bytes": 1.5e9}

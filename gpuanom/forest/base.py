@@ -260,7 +260,8 @@ def _take(rows: Rows, wanted: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray,
     for_trees, *others = wanted
     if for_trees.size >= len(rows):
         sample = rows.take(np.arange(len(rows)))
-        return sample, for_trees.astype(np.int32), [sample[positions[0]] for positions in others]
+        members = np.sort(for_trees.astype(np.int32))  # sorted rows prefetch well
+        return sample, members, [sample[positions[0]] for positions in others]
     taken = rows.take(np.concatenate([positions.ravel() for positions in wanted]))
     sample, *profiles = np.split(taken, np.cumsum([positions.size for positions in wanted[:-1]], dtype=int))
     return sample, np.arange(for_trees.size, dtype=np.int32).reshape(for_trees.shape), profiles

@@ -68,7 +68,7 @@ def grow(
             empty("u2", most_splits, terms),
             empty("i4"),
         )
-        workspace.members[:, 0] = device.put(np.sort(members[start:stop]))  # sorted rows prefetch well
+        workspace.members[:, 0] = device.put(members[start:stop])
         if grow_on_gpu:
             grow_on_gpu(rules, normals, workspace, device)
         else:

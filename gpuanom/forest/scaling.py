@@ -47,20 +47,27 @@ def single_precision_table(table: np.ndarray) -> np.ndarray:
 def fit_scaling(center_sample: np.ndarray, tree_sample: np.ndarray, fence_sample: np.ndarray | None) -> np.ndarray:
     ordered = np.ascontiguousarray(center_sample.T)
     ordered.sort(axis=1)
-    centers, spreads = np.empty((2, len(ordered)))
-    for index, column in enumerate(ordered):
-        if not (np.isfinite(column[0]) and np.isfinite(column[-1])):
-            column = fences.sorted_finite(column if np.isfinite(column).any() else tree_sample[:, index])
-        centers[index] = center = fences.median(column)
-        quarter = len(column) // 4
-        spreads[index] = float(column[-1 - quarter]) / 2 - float(column[quarter]) / 2 if len(column) else 0
-        if not spreads[index]:  # mostly one value: the scale must come from the exceptions that the trees will see
-            exceptions = tree_sample[:, index]
-            spreads[index] = fences.median(fences.deviations(exceptions[exceptions != center], center))
+    with np.errstate(invalid="ignore"):
+        centers, spreads = _medians_and_spreads(ordered)
+    for index in np.flatnonzero(~np.isfinite(ordered[:, [0, -1]]).all(axis=1)):
+        column = fences.sorted_finite(ordered[index] if np.isfinite(ordered[index]).any() else tree_sample[:, index])
+        centers[index], spreads[index] = _medians_and_spreads(column) if len(column) else (0, 0)
+    # Where a column is mostly one value, the scale must come from the exceptions that the trees will see.
+    for index in np.flatnonzero(spreads == 0):
+        exceptions, center = tree_sample[:, index], float(centers[index])
+        spreads[index] = fences.median(fences.deviations(exceptions[exceptions != center], center))
     if fence_sample is None:
         return scaling_table(centers, spreads)
     by_column = np.ascontiguousarray(fence_sample.T)
     return scaling_table(centers, spreads, np.array(list(map(fences.fence, by_column, centers))))
+
+
+def _medians_and_spreads(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The median and half the interquartile range along the last axis, which is sorted."""
+    count = ordered.shape[-1]
+    ranks = [count // 4, (count - 1) // 2, count // 2, count - 1 - count // 4]
+    lower_quartile, below_middle, above_middle, upper_quartile = ordered[..., ranks].T.astype(np.float64) / 2
+    return below_middle + above_middle, upper_quartile - lower_quartile
 
 
 @register_jitable

@@ -18,8 +18,8 @@ from gpuanom.forest.trees import Paths, Trees, step_savings
 from gpuanom.forest.walk import Walk
 
 # A sweep is quicker than a walk until a tree has this many splits per level.
-_SWEEP_SPLITS_PER_LEVEL = 6 + LANES // 2
-_FEWEST_ROWS_TO_SWEEP = 6
+_SWEEP_SPLITS_PER_LEVEL = 40 + LANES // 12
+_FEWEST_ROWS_TO_SWEEP = 16
 _MOST_TERMS_TO_SWEEP = LANES // 48
 # The dense walk weighs every column, which pays until a cut uses only one in this many.
 _MOST_COLUMNS_PER_TERM = 4

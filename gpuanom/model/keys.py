@@ -115,12 +115,12 @@ def _whole_keys(values: np.ndarray) -> np.ndarray:
 
 @njit(nogil=True, cache=True)
 def _float_keys(values: np.ndarray) -> np.ndarray:
-    out, bits = np.zeros(len(values), np.uint64), values.view(np.int64)
+    out = np.empty(len(values), np.uint64)
     for row, value in enumerate(values):
         if value == np.floor(value) and abs(value) < 2.0**63:
             out[row] = draw(_WHOLE, np.int64(value))
-        elif value == value:
-            out[row] = draw(_FRACTIONAL, bits[row])
+        else:
+            out[row] = draw(_FRACTIONAL, np.float64(value).view(np.int64)) if value == value else np.uint64(0)
     return out
 
 

@@ -7,6 +7,11 @@ from hypothesis import strategies as st
 
 from gpuanom import ExtendedIsolationForest, IsolationForest
 from gpuanom.device import choice
+from gpuanom.forest.dense_walk import DenseWalk
+from gpuanom.forest.lanes import LANES
+from gpuanom.forest.sweep import Sweep
+from gpuanom.forest.trees import paths_of
+from gpuanom.forest.walk import Walk
 from tests.conftest import needs_hardware
 from tests.forest import oracle
 
@@ -77,6 +82,19 @@ def test_cuts_too_close_to_carry_their_column(device, rng):
     forest = IF(n_estimators=13, random_state=0, device=device).fit(X)
     assert (forest._trees.cuts.view("i4") & 15 != forest._trees.columns[:, 0]).any()
     np.testing.assert_allclose(forest.anomaly_score(X), oracle.scores(forest, X), atol=1e-6)
+
+
+@pytest.mark.parametrize("parameters", [{}, {"max_samples": 1.0, "max_depth": 30}], ids=str)
+@pytest.mark.parametrize("level", [0, 1, 8])
+def test_every_cpu_traversal_gives_the_same_lengths(level, parameters, rng):
+    X = rng.standard_normal((2 * LANES + 5, 9))
+    forest = EIF(n_estimators=11, extension_level=level, random_state=0, **parameters).fit(X)
+    trees, paths = forest._trees, paths_of(forest._trees, forest.max_samples_)
+    tiles, totals = rng.standard_normal((3, 9, LANES), "f4"), np.zeros((3, len(X)), np.int64)
+    methods = [Walk(trees, paths), Sweep(trees, paths)] + ([DenseWalk(trees, paths, 9)] if level else [])
+    for method, own in zip(methods, totals, strict=False):
+        method.add_lengths(tiles, own)
+        assert own.all() and np.array_equal(own, totals[0])
 
 
 def test_a_misaligned_matrix(device, rng):
