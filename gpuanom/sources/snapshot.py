@@ -109,9 +109,7 @@ class SnapshotSource(ParquetSource):
             raise
         except ImportError as error:
             raise InputError(f"Reading {location} needs {error.name}. Run: pip install {cls.install}") from None
-        except BaseException as error:  # each library has many errors of its own, and they may quote credentials
-            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # a failure in Rust
-                raise
+        except Exception as error:  # each library has many errors of its own, and they may quote credentials
             cause = f"{error.filename} is missing." if getattr(error, "errno", 0) == 2 else location.explain(error)  # type: ignore[attr-defined]
             raise InputError(f"Cannot read the {cls.format} table's log for {location}: {cause}") from None
 
