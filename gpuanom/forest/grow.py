@@ -13,7 +13,7 @@ from gpuanom.core.threads import parallel_ranges, thread_count
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device, to_host
 from gpuanom.forest.grow_tree import Rules, Workspace, grow_tree
-from gpuanom.forest.trees import Trees, concatenate
+from gpuanom.forest.trees import Trees, concatenate, shifted
 
 _NORMALS = ndtri((np.arange(4096) + 0.5) / 4096).astype(np.float32).astype(np.float64)
 _SCRATCH_BYTES = 1 << 30
@@ -88,10 +88,12 @@ def _collect_trees(workspace: Workspace) -> Trees:
     most = int(counts.max())
     used = (np.arange(most) < counts[:, None]).ravel()
     links = to_host(workspace.links[:, : 2 * most + 1])
-    links = np.where(links < 0, links, links + (np.cumsum(counts, dtype="i4") - counts)[:, None])
+    links = shifted(links, (np.cumsum(counts) - counts)[:, None])
     outputs = (to_host(array[:, :most]) for array in (workspace.cuts, workspace.columns, workspace.weights))
     by_split = links[:, 1:].reshape(len(links), most, 2), *outputs
-    return Trees(links[:, 0], *(array.reshape(used.size, *array.shape[2:]).compress(used, 0) for array in by_split))
+    return Trees(
+        links[:, 0].copy(), *(array.reshape(used.size, *array.shape[2:]).compress(used, 0) for array in by_split)
+    )
 
 
 @cache

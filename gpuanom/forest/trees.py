@@ -52,16 +52,19 @@ class Paths(NamedTuple):
 
 
 def concatenate(parts: list[Trees]) -> Trees:
+    if len(parts) == 1:
+        return parts[0]
     starts = np.cumsum([0] + [len(part.cuts) for part in parts[:-1]]).tolist()
     moved = [
-        part._replace(roots=_shifted(part.roots, start), children=_shifted(part.children, start))
+        part._replace(roots=shifted(part.roots, start), children=shifted(part.children, start))
         for part, start in zip(parts, starts, strict=True)
     ]
     return Trees(*map(np.concatenate, zip(*moved, strict=True)))
 
 
-def _shifted(links: np.ndarray, by: int) -> np.ndarray:
-    return np.where(links < 0, links, links + by)
+def shifted(links: np.ndarray, by: int | np.ndarray) -> np.ndarray:
+    """`links` after the splits have moved `by` places. Leaves stay as they are."""
+    return links + (links >= 0) * np.asarray(by, links.dtype)
 
 
 def average_path_length(sizes: np.ndarray) -> np.ndarray:
