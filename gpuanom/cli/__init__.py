@@ -1,5 +1,7 @@
 """The gpuanom command. Each command imports what it needs when it runs, so that --help is quick."""
 
+import atexit
+import gc
 import sys
 import warnings
 from typing import Annotated
@@ -37,6 +39,10 @@ def _options(
 
 
 def main() -> None:
+    # Full collections over the libraries' objects, while they are imported and again at exit, would take a quarter
+    # of a small job's time. Young objects are collected as often as ever.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     warnings.formatwarning = lambda message, *where, **line: f"Note: {with_flags(str(message))}\n"
     try:
         app(prog_name="gpuanom")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numba import njit
 
+from gpuanom.core.compiling import loop
 from gpuanom.core.model_file import State
 from gpuanom.core.sampling import below
 from gpuanom.device import CPU
@@ -32,7 +32,9 @@ def sample_of(batches: Sequence[Batch], n_rows: int, stride: int) -> tuple[np.nd
     step = max(1, min(stride, n_rows // _FEWEST_SAMPLED_ROWS))
     piece = batches[0].piece
     key = zlib.crc32(ascii((piece.file.name, piece.first_row, batches[0].positions[:1].tolist())).encode())
-    return _one_per_run(n_rows, step, np.uint64(key)), step
+    rows = np.arange(0, n_rows, step)
+    _move_within_runs(rows, step, np.uint64(key))
+    return rows[rows < n_rows], step
 
 
 @dataclass
@@ -95,26 +97,29 @@ class Census:
         return State(dict(vars(self)))
 
 
-@njit(nogil=True, cache=True)
-def _one_per_run(n_rows: int, step: int, key: np.uint64) -> np.ndarray:
-    rows = np.arange(0, n_rows, step)
+@loop
+def _move_within_runs(rows: np.ndarray, step: int, key: np.uint64) -> None:
     for index in range(len(rows) if step > 1 else 0):
         rows[index] += below(key, index, step)
-    return rows[rows < n_rows]
 
 
-@njit(nogil=True, cache=True)
 def _count_codes(
     codes: np.ndarray, normal: np.ndarray, weight: int, flagged: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    counts, extremes = np.zeros((2, len(codes), POOLED_CODE + 1), np.int64), np.empty((len(codes), 2))
-    for category in range(len(codes)):
-        least, greatest = np.inf, -np.inf
-        for kind, (rows, each) in enumerate(((normal, weight), (flagged, 1))):
-            for row in rows:
-                code = codes[category, row]
-                counts[kind, category, min(code, POOLED_CODE)] += each
-                if code != MISSING_CODE:
-                    least, greatest = min(least, code), max(greatest, code)
-        extremes[category, 0], extremes[category, 1] = least, greatest
+    counts, extremes = np.zeros((2, len(codes), POOLED_CODE + 1), np.int64), np.tile([np.inf, -np.inf], (len(codes), 1))
+    if len(codes):
+        _add_codes(codes, normal, weight, counts[0], extremes)
+        _add_codes(codes, flagged, 1, counts[1], extremes)
     return counts, extremes
+
+
+@loop
+def _add_codes(codes: np.ndarray, rows: np.ndarray, weight: int, counts: np.ndarray, extremes: np.ndarray) -> None:
+    for category in range(len(codes)):
+        least, greatest = extremes[category, 0], extremes[category, 1]
+        for row in rows:
+            code = codes[category, row]
+            counts[category, min(code, POOLED_CODE)] += weight
+            if code != MISSING_CODE:
+                least, greatest = min(least, code), max(greatest, code)
+        extremes[category, 0], extremes[category, 1] = least, greatest

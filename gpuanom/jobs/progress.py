@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Self
 
 from rich import progress as bars
@@ -12,9 +12,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gpuanom.core.compiling import on_first_compilation
 from gpuanom.model.roles import describe_role, is_scored
 
 _MOST_NAMES = 40
+_COMPILING = "Compiling for this processor, which takes a few seconds. Later runs reuse the result."
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 60.0  # seconds between lines in a log
 
 
@@ -62,11 +64,13 @@ class ProgressBar(Progress):
         self._bar.console.print(roles_table(roles))
 
     def __enter__(self) -> Self:
-        self._bar.start()
+        self._open = ExitStack()
+        self._open.enter_context(self._bar)
+        self._open.enter_context(on_first_compilation(lambda: self._bar.console.print(_COMPILING)))
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._bar.stop()
+        self._open.close()
 
 
 class ProgressLines(Progress):
@@ -91,10 +95,13 @@ class ProgressLines(Progress):
         Console(stderr=True).print(roles_table(roles))
 
     def __enter__(self) -> Self:
+        self._open = ExitStack()
+        self._open.enter_context(on_first_compilation(lambda: self._print(_COMPILING)))
         self._timer.start()
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._open.close()
         self._finished.set()
         self._timer.join()
 
@@ -108,8 +115,11 @@ class ProgressLines(Progress):
         with self._lock:
             name, total, done = self._name, self._total, self._done
         rows = f": {done:,} of {total:,} rows ({100 * done // total}%)" if total else ""
+        self._print(f"{name}{rows}")
+
+    def _print(self, line: str) -> None:
         with suppress(OSError):  # A log that has closed must not stop the job.
-            print(f"[{time.monotonic() - self._start:.0f} s] {name}{rows}", file=sys.stderr, flush=True)
+            print(f"[{time.monotonic() - self._start:.0f} s] {line}", file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> Text:
