@@ -16,8 +16,10 @@ from gpuanom.model.quantile_bins import CUTS, count_in_bins
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.reading import Batch
 
-# A category is counted by its code, except that this code also stands for all the later ones, which are rarer.
-POOLED_CODE = 64
+# A category's codes below this one each have a bin. The later codes, which are rarer, are dealt in turn to as many more
+# bins, so that a rare value still stands out if it takes over the column.
+FIRST_SHARED_BIN = 64
+CODE_BINS = 2 * FIRST_SHARED_BIN
 
 # `where` may keep far fewer rows than the job's stride was chosen for.
 _FEWEST_SAMPLED_ROWS = 1024
@@ -37,13 +39,20 @@ def sample_of(batches: Sequence[Batch], n_rows: int, stride: int) -> tuple[np.nd
     return rows[rows < n_rows], step
 
 
+def rows_by_bin(level_rows: np.ndarray) -> np.ndarray:
+    """The fitted rows of a category's values, in the bins that a census counts them in."""
+    codes = np.arange(len(level_rows)) + 2
+    bins = np.minimum(codes, FIRST_SHARED_BIN + codes % FIRST_SHARED_BIN)
+    return np.bincount(bins, level_rows, CODE_BINS).astype(np.float64)
+
+
 @dataclass
 class Census:
     """Counts over a sample of the rows, scaled up to all of them. Censuses add up, in any order, to the same result."""
 
     numbers: np.ndarray  # (numbers, CUTS + 1): counts in the profile's quantile bins
     within_groups: np.ndarray  # the same after standardising by group; it has no rows unless the model has groups
-    normal_codes: np.ndarray  # (categories, POOLED_CODE + 1): the rows that are not flagged, by code
+    normal_codes: np.ndarray  # (categories, CODE_BINS): the rows that are not flagged, by their code's bin
     flagged_codes: np.ndarray  # the same for the flagged rows, which are all counted
     extremes: np.ndarray  # (features, 2): the least and the greatest value or code
     weights: np.ndarray  # the sum of the sampled rows' weights, and the sum of their squares
@@ -52,7 +61,7 @@ class Census:
     def empty(cls, model: TableModel) -> Self:
         n_numbers = len(model.columns.numbers)
         bins = (np.zeros((count, CUTS + 1), np.int64) for count in (n_numbers, n_numbers if model.groups else 0))
-        normal, flagged = np.zeros((2, len(model.columns.categories), POOLED_CODE + 1), np.int64)
+        normal, flagged = np.zeros((2, len(model.columns.categories), CODE_BINS), np.int64)
         extremes = np.tile([np.inf, -np.inf], (len(model.features), 1))
         return cls(next(bins), next(bins), normal, flagged, extremes, np.zeros(2, np.int64))
 
@@ -106,7 +115,7 @@ def _move_within_runs(rows: np.ndarray, step: int, key: np.uint64) -> None:
 def _count_codes(
     codes: np.ndarray, normal: np.ndarray, weight: int, flagged: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    counts, extremes = np.zeros((2, len(codes), POOLED_CODE + 1), np.int64), np.tile([np.inf, -np.inf], (len(codes), 1))
+    counts, extremes = np.zeros((2, len(codes), CODE_BINS), np.int64), np.tile([np.inf, -np.inf], (len(codes), 1))
     if len(codes):
         _add_codes(codes, normal, weight, counts[0], extremes)
         _add_codes(codes, flagged, 1, counts[1], extremes)
@@ -119,7 +128,7 @@ def _add_codes(codes: np.ndarray, rows: np.ndarray, weight: int, counts: np.ndar
         least, greatest = extremes[category, 0], extremes[category, 1]
         for row in rows:
             code = codes[category, row]
-            counts[category, min(code, POOLED_CODE)] += weight
+            counts[category, min(code, FIRST_SHARED_BIN + code % FIRST_SHARED_BIN)] += weight
             if code != MISSING_CODE:
                 least, greatest = min(least, code), max(greatest, code)
         extremes[category, 0], extremes[category, 1] = least, greatest

@@ -17,13 +17,14 @@ import pyarrow as pa
 from gpuanom.core.text import percent, shortened
 from gpuanom.inputs.arrow import stored_type
 from gpuanom.inputs.text import as_texts
-from gpuanom.jobs.census import POOLED_CODE
+from gpuanom.jobs.census import FIRST_SHARED_BIN, rows_by_bin
 from gpuanom.jobs.tally import Tally
 from gpuanom.model.batch import MISSING_CODE, UNSEEN_CODE
 from gpuanom.model.columns import Levels
 from gpuanom.model.fields import read_fields
 from gpuanom.model.quantile_bins import MISSING_BIN
 from gpuanom.model.reasons import Feature, number_features
+from gpuanom.model.stages.groups import GroupBaseline
 from gpuanom.model.stages.missing import MissingValues
 from gpuanom.model.table_model import TableModel
 
@@ -38,6 +39,10 @@ FALSE_ALARM_RATE = 1e-4
 _LEAST_FALL = 0.1
 # The rarer values of a category are pooled, since their fitted shares are mostly noise.
 _FEWEST_LEVEL_ROWS = 20
+# One group may well hold a single value, but not this many groups, nor most of them.
+_MANY_GROUPS = 10
+# A constant group's centre is drawn towards its parent's, by less than this many spreads unless it has very few rows.
+_NEAR_CENTER = 0.1
 _CHECKS_PER_COLUMN = 4
 _LONGEST_VALUE = 40
 
@@ -152,7 +157,12 @@ def _changes(
         change = _number_change(own, model.profile.cuts[index], census.extremes[index], feature, every)
         if change and groups:  # A different mix of groups moves the values too, and is no fault.
             own = counts(groups.profile.cut_shares[index] * model.sample_rows, census.within_groups[index])
-            if not _number_change(own, groups.profile.cuts[index], np.array([-np.inf, np.inf]), feature, every):
+            within = _number_change(own, groups.profile.cuts[index], np.array([-np.inf, np.inf]), feature, every)
+            if change.kind == "constant":
+                value, met = census.extremes[index, 0], tally.groups[:, 0]
+                if not _groups_have_collapsed(groups, met, index, value, change.share.fitted, own, bool(within)):
+                    continue
+            elif not within:
                 continue
         if change:
             yield feature.name, change
@@ -169,6 +179,25 @@ def _changes(
         if (share := _Share(groups.lone_share, unseen / rows, model.sample_rows, rows, needed)).has_risen():
             message = f"{percent(share.now)} of the rows are in groups that the model never saw."
             yield ", ".join(key.name for key in groups.keys), _Change("unseen_groups", share, message)
+
+
+def _groups_have_collapsed(
+    groups: GroupBaseline, met: np.ndarray, column: int, value: float, fitted_share: float, standardized: _Counts,
+    has_shifted: bool,
+) -> bool:  # fmt: skip
+    """Whether a column that holds only `value` is a change for the groups that the batch `met`.
+
+    The model does not record which groups were constant, so a batch of a few gets the benefit of the doubt.
+    """
+    n_met, n_fitted = np.count_nonzero(~groups.is_unseen(met)), np.count_nonzero(groups.depths == len(groups.keys))
+    if len(met) >= _MANY_GROUPS or 2 * n_met > n_fitted:
+        present = standardized.within(slice(MISSING_BIN))
+        return has_shifted or bool(present and present.share(present.now > 0, MISSING_BIN).has_risen())
+    # Groups that always held this value have it as their centre, and gave it about their share of the fitted rows.
+    is_central = all(
+        abs(float(value) - center) * scale < _NEAR_CENTER for center, scale in groups.table[met, column].tolist()
+    )
+    return has_shifted and not (is_central and 2 * fitted_share * n_fitted >= n_met)
 
 
 def _missing(share: _Share) -> Iterator[_Change]:
@@ -240,8 +269,7 @@ def _fitted_codes(level_rows: np.ndarray, missing: int, n_rows: int) -> np.ndarr
     Unseen values are as common as those that were seen once (the Good-Turing estimate) or that the model did not keep.
     """
     repeated = level_rows[level_rows > 1]
-    codes = np.minimum(np.arange(len(repeated)) + 2, POOLED_CODE)
-    counts = np.bincount(codes, repeated, POOLED_CODE + 1).astype(np.float64)
+    counts = rows_by_bin(repeated)
     counts[MISSING_CODE], counts[UNSEEN_CODE] = missing, n_rows - missing - repeated.sum()
     return counts
 
@@ -271,7 +299,7 @@ def _category_change(
                 f"{every} is {quoted(int(extremes[0])) or 'the same'}, against {percent(share.fitted)} when fitted."
             )
             return _Change("constant", share, message)
-    common = min(int(np.count_nonzero(level_rows >= _FEWEST_LEVEL_ROWS)), POOLED_CODE - 2)
+    common = min(int(np.count_nonzero(level_rows >= _FEWEST_LEVEL_ROWS)), FIRST_SHARED_BIN - 2)
     fitted, now = (
         np.append(own[1 : common + 1], own[0] + own[common + 1 :].sum()) for own in (present.fitted, present.now)
     )
@@ -283,6 +311,19 @@ def _category_change(
             text = quoted(place + 2) if place < common else None
             if text and (single := pooled.share(place, len(now))).has_moved:
                 return _Change.stating("shift", single, f"of the values are {text}")
-            message = f"The mix of values has changed: some that made up {percent(share.fitted)} when fitted"
-            return _Change("shift", share, f"{message} now make up {percent(share.now)}.")
+            return _mix_change(share)
+    # Pooling hides rare values that have taken over from other rare values. Here the values that were fitted once keep
+    # their rows, so that scoring the fitted rows again is no change.
+    fitted = rows_by_bin(level_rows)[UNSEEN_CODE:]
+    fitted[0] = max(present.fitted.sum() - fitted.sum(), 0)
+    apart = replace(present, fitted=fitted)
+    gains = np.append(-np.inf, apart.gains[1:])  # Unseen values were judged above.
+    for bins, choices in (gains.argmax(0, keepdims=True), len(gains)), (gains > 0, 2.0 ** len(gains)):
+        if (share := apart.share(bins, choices)).has_moved and share.now > share.fitted:
+            return _mix_change(share)
     return None
+
+
+def _mix_change(share: _Share) -> _Change:
+    message = f"The mix of values has changed: some that made up {percent(share.fitted)} when fitted"
+    return _Change("shift", share, f"{message} now make up {percent(share.now)}.")

@@ -89,6 +89,11 @@ def test_rows_from_the_fitted_distribution_raise_no_alarm(fitted, fitted_rows):
         assert verdict(model, later) == verdict(model, later, copies=10_000) == []
 
 
+@pytest.mark.parametrize("fitted_rows", [60, 1000, 20_000])
+def test_the_fitted_rows_raise_no_alarm(fitted, fitted_rows):
+    assert verdict(fitted(fitted_rows), orders(fitted_rows, 0), copies=1000) == []
+
+
 def test_a_billion_rows_do_not_make_a_small_change_matter(fitted):
     later = orders(100_000, 1)
     assert verdict(fitted(), changed(later, amount=later["amount"].to_numpy() * 1.1), copies=10_000) == []
@@ -132,6 +137,9 @@ def with_some(values, share, value):
         ),
         ("shop", lambda x: with_some(x, 0.5, None), "missing", "of the values are missing"),
         ("product", lambda x: np.full(len(x), "p7"), "constant", "Every value is 'p7'"),
+        ("product", lambda x: with_some(x, 0.99, "p7"), "shift", "when fitted now make up 99"),
+        ("product", lambda x: np.resize(["p7", "p8"], len(x)), "shift", "The mix of values has changed"),
+        ("product", lambda x: np.resize(x[:20], len(x)), "shift", "The mix of values has changed"),
     ],
 )
 def test_a_change_is_named_with_its_column(fitted, column, change, kind, words):
@@ -215,6 +223,28 @@ def test_groups(tmp_path):
     assert kinds(scored(model, pumps(range(10), 0), tmp_path / "zero").checks) == [("load", "constant")]
     (check,) = scored(model, changed(pumps(range(10)), device=np.resize(range(1, 11), 3000)), tmp_path / "new").checks
     assert (check["column"], check["kind"], check["now"]) == ("device", "unseen_groups", 0.1)
+
+
+def test_a_collapse_is_reported_across_groups_but_not_in_one_constant_device(tmp_path):
+    def fleet(devices, seed):
+        rng, devices = np.random.default_rng(seed), np.resize(devices, 3000)
+        return pa.table(
+            {
+                "device": devices,
+                "errors": np.where((rng.random(3000) < 0.8) | (devices == 0), 0, rng.integers(1, 9, 3000)),
+                "alarm": (rng.random(3000) < 0.05) & (devices != 0),
+                "speed": np.where(devices == 0, 3.0, rng.normal(size=3000) + devices),
+                "version": 1.0 * (devices < 12),
+            }
+        )
+
+    model = gpuanom.fit(write(tmp_path / "old", [fleet(range(30), 0)]), by="device", **SMALL)
+    for name, devices in {"all": range(30), "many": range(12)}.items():
+        stuck = changed(fleet(devices, 1), errors=np.zeros(3000), alarm=np.zeros(3000, bool))
+        assert kinds(scored(model, stuck, tmp_path / name).checks) == [("errors", "constant"), ("alarm", "constant")]
+    assert scored(model, fleet([0], 1), tmp_path / "one").checks == []
+    stuck = changed(fleet([0], 1), speed=np.full(3000, 5.0))
+    assert kinds(scored(model, stuck, tmp_path / "stuck").checks) == [("speed", "constant")]
 
 
 def test_new_groups_are_reported_when_groups_outnumber_the_sample(tmp_path):
