@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import gpuanom
@@ -85,6 +86,30 @@ def test_limits_are_exact(ask, nights, tmp_path):
 def test_a_night_without_rows_fails_on_its_count(ask, nights, tmp_path):
     answer = score(ask, nights, "good", tmp_path, "--where", "fare = 50.005", "--fail-on", "drift,flagged>1%,rows<1")
     assert [failure["condition"] for failure in answer["failures"]] == ["rows<1"] and answer["checks"] == []
+
+
+@pytest.mark.parametrize("drop", ["csv", "parquet", "delta", "partition", "no match"])
+def test_an_empty_drop_fails_on_its_count(ask, nights, tmp_path, drop):
+    source, out, flags = tmp_path / f"drop.{drop}", tmp_path / "out", ["--model", nights / "model"]
+    if drop == "csv":
+        source.write_text("fare,driver\n")
+    elif drop == "parquet":
+        pq.write_table(trips(10)[:0], source)
+    elif drop == "delta":
+        pytest.importorskip("deltalake").DeltaTable.create(source, pa.schema({"fare": pa.float64()}))
+    elif drop == "partition":
+        write(source / "night=1", [trips(10)])
+        flags += ["--where", "night = 2"]
+    else:  # Without a model, it is the fit that finds no rows.
+        source, flags = nights / "good", ["--where", "fare = 50.005"]
+    answer = ask(
+        "score", source, "-o", out, *flags, "--fail-on", "drift,rows<500" if "--model" in flags else "rows<500"
+    )
+    (failure,) = answer["failures"]
+    assert (answer["exit_status"], answer["output"], failure["condition"]) == (3, None, "rows<500")
+    assert "The number of rows is 0" in ask.log and "`" not in failure["message"] and not (out / "_SUCCESS").exists()
+    assert ask("score", source, "-o", out, *flags, "--fail-on", "rows>500,flagged<1")["exit_status"] == 1
+    assert ask("score", tmp_path / "absent", "-o", out, "--fail-on", "rows<500")["exit_status"] == 1
 
 
 @pytest.mark.parametrize(

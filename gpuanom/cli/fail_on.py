@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from typer import BadParameter
 
+from gpuanom.cli.flags import with_flags
+
 if TYPE_CHECKING:
     from gpuanom.jobs.score import ScoreResult
 
@@ -15,6 +17,8 @@ _DRIFT = "drift"
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _LIMIT = re.compile(r"(rows|flagged|unscored)([<>]=?)(?:(\d{1,18})|(\d{1,3}(?:\.\d{1,18})?|\.\d{1,18})%)", re.ASCII)
 _COLUMNS_NAMED = 10
+# How the errors begin that say that an input can be read, but has no rows to score.
+_NO_ROWS = re.compile(r"There are no rows in |No row matches `where` |No row of .* matches `where`\.$")
 
 
 class Condition(NamedTuple):
@@ -37,6 +41,12 @@ class Condition(NamedTuple):
         if self.figure == "rows":
             return f"The number of rows is {count:,}."
         return f"The number of {self.figure} rows is {count:,} of {result.rows:,} ({float(share):.2%})."
+
+    def failure_without_rows(self, error: Exception) -> str | None:
+        """Why a job that stopped with `error` meets this condition, or None if it does not."""
+        if self.figure == "rows" and _NO_ROWS.match(str(error)) and _COMPARISONS[self.comparison](0, self.limit):
+            return f"The number of rows is 0, so nothing was scored. {with_flags(str(error))}"
+        return None
 
 
 def parse_conditions(texts: Sequence[str], has_saved_model: bool) -> list[Condition]:

@@ -8,6 +8,7 @@ import gpuanom
 from gpuanom.cli import options as o
 from gpuanom.cli.answers import Answer
 from gpuanom.cli.fail_on import parse_conditions
+from gpuanom.errors import InputError
 
 
 def score(
@@ -49,12 +50,23 @@ def score(
     shown: dict[str, Any] = {"top": top, "write": write, "report": report, "keep": o.names(keep), "progress": True}
     placed: dict[str, Any] = {"device": device, "cluster": cluster, "threads": threads}
     placed["storage_options"] = o.pairs(storage_options)
-    result = gpuanom.score(inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting)
-    show_job(result)
-    failures = [{"condition": own.text, "message": why} for own in conditions if (why := own.failure(result))]
+    try:
+        result = gpuanom.score(
+            inputs, output, model=model, where=where, overwrite=overwrite, **shown, **placed, **fitting
+        )
+    except InputError as error:
+        reasons = [condition.failure_without_rows(error) for condition in conditions]
+        if not any(reasons):
+            raise
+        record: Answer = {"output": None, "checks": None}
+    else:
+        show_job(result)
+        reasons = [condition.failure(result) for condition in conditions]
+        record = job_record(result) if json else {}
+    failures = [{"condition": own.text, "message": why} for own, why in zip(conditions, reasons, strict=True) if why]
     for failure in failures:
         say(f"Failed on {failure['condition']}. {failure['message']}", stderr=True)
-    return {"failures": failures} | (job_record(result) if json else {})
+    return {"failures": failures} | record
 
 
 def fit(
