@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import numpy as np
+from scipy.sparse import csr_matrix
 
 from gpuanom.core.model_file import State
 from gpuanom.core.threads import thread_limit
@@ -66,6 +67,8 @@ class LocalOutlierFactor(NeighborDetector):
         The opposite of `training_scores_`, as in scikit-learn.
     n_neighbors_ : int
         `n_neighbors`, or the number of other rows if that is less.
+    effective_metric_ : {"euclidean", "manhattan", "chebyshev", "cosine"}
+        The distance that `metric` and `p` select.
     n_samples_fit_ : int
         The number of fitted rows.
     offset_ : float
@@ -121,6 +124,10 @@ class LocalOutlierFactor(NeighborDetector):
     def n_samples_fit_(self) -> int:
         return self._index.row_count
 
+    @property
+    def effective_metric_(self) -> str:
+        return self._index.space.metric
+
     def kneighbors(
         self, X: Data | None = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> tuple[Array, Array] | Array:
@@ -172,6 +179,39 @@ class LocalOutlierFactor(NeighborDetector):
                     )
             distances, numbers = map(choose_device("cuda").put, found) if rows.on_gpu else found
         return (distances, numbers) if return_distance else numbers
+
+    def kneighbors_graph(
+        self, X: Data | None = None, n_neighbors: int | None = None, mode: str = "connectivity"
+    ) -> csr_matrix:
+        """Return the result of `kneighbors` as a sparse matrix, as scikit-learn does.
+
+        Parameters
+        ----------
+        X : array, frame, tensor or Dask collection of shape (n_queries, n_features), optional
+            The rows to search for. The default is the fitted rows, each left out of its own neighbours.
+        n_neighbors : int, optional
+            The number of neighbours. The default is `n_neighbors_`.
+        mode : {"connectivity", "distance"}, default="connectivity"
+            Whether a neighbour's entry is 1 or its distance.
+
+        Returns
+        -------
+        scipy.sparse.csr_matrix of shape (n_queries, n_samples_fit_)
+            One row per query and one column per fitted row. It is on the host even if `X` is on a GPU.
+
+        Examples
+        --------
+        >>> from gpuanom import LocalOutlierFactor
+        >>> LocalOutlierFactor(n_neighbors=2).fit([[0], [1], [9]]).kneighbors_graph([[7]], mode="distance").toarray()
+        array([[0., 6., 2.]])
+        """
+        if mode not in ("connectivity", "distance"):
+            raise InputError(f"`mode` must be 'connectivity' or 'distance', not {mode!r}.")
+        found = self.kneighbors(X, n_neighbors)
+        distances, rows = found if isinstance(found[0], np.ndarray) else map(choose_device("cuda").get, found)
+        entries = distances.ravel() if mode == "distance" else np.ones(rows.size)
+        starts = np.arange(len(rows) + 1) * rows.shape[1]
+        return csr_matrix((entries, rows.ravel(), starts), shape=(len(rows), self.n_samples_fit_))
 
     def _neighbors_asked(self) -> int:
         return int(self.n_neighbors)

@@ -93,6 +93,12 @@ def test_kneighbors_equals_scikit_learns(device, rng, metric):
         (distances, rows), expected = ours.kneighbors(*arguments), theirs.kneighbors(*arguments)
         close(distances, expected[0], 1e-7, 1e-12)
         np.testing.assert_array_equal(rows, expected[1])
+        for mode in "connectivity", "distance":
+            graph, expected = (own.kneighbors_graph(*arguments, mode=mode).toarray() for own in (ours, theirs))
+            close(graph, expected, 1e-7, 1e-12)
+    assert ours.effective_metric_ == theirs.effective_metric_ and not hasattr(LocalOutlierFactor(), "effective_metric_")
+    with pytest.raises(ValueError, match="`mode` must be"):
+        ours.kneighbors_graph(mode="weights")
     assert ours.kneighbors(new[:0], return_distance=False).shape == (0, 8)
     with pytest.raises(ValueError, match="1 to 149"):
         ours.kneighbors(n_neighbors=150)
