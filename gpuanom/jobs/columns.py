@@ -77,6 +77,12 @@ def find_columns(dataset: Dataset, model: TableModel) -> tuple[list[str], dict[s
     return inputs, {name: model.roles.get(name) or folded.get(name.casefold(), "not in the model") for name in names}
 
 
+def text_inputs(model: TableModel) -> list[str]:
+    """The columns that held text when the model was fitted, apart from those that it reads as numbers."""
+    columns = model.columns
+    return [own.name for own in columns.schema if is_text(own.type) and own.name not in columns.from_text]
+
+
 def feature_names(dataset: Dataset, model: TableModel) -> list[str]:
     """The model's features as the dataset spells them."""
     fields = *model.columns.numbers, *model.columns.categories

@@ -19,7 +19,7 @@ from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
 from gpuanom.findings.labels import input_columns
 from gpuanom.jobs.checks import Check, check_columns
-from gpuanom.jobs.columns import feature_names, find_columns
+from gpuanom.jobs.columns import feature_names, find_columns, text_inputs
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
 from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.folders import stored_columns
@@ -204,7 +204,8 @@ def score(
     if write not in ("all", "flagged"):
         raise InputError(f"`write` must be all or flagged, not {write!r}.")
     options = FitOptions.given(locals())
-    fitting, saved = FitOptions(**options), _saved_model(model, options, storage_options)
+    fitting, loaded = FitOptions(**options), _saved_model(model, options, storage_options)
+    saved, as_text = (model_file.encode(loaded.to_state()), text_inputs(loaded)) if loaded else (None, [])
     if device == "cuda" and client is None and cluster in (None, "none", "auto"):
         choose_device(device)
     folder, seconds = Location.of(output, storage_options), Counter[str]()
@@ -212,7 +213,7 @@ def score(
         shown.stage("Reading footers")
         with timed(seconds, "plan"):
             snapshot = None if overwrite else unfinished_snapshot(folder, where)
-            dataset = open_dataset(inputs, storage_options, where, snapshot=snapshot)
+            dataset = open_dataset(inputs, storage_options, where, snapshot=snapshot, text_columns=as_text)
             refuse_overlap(folder, dataset.listing)
             kept = _kept_columns(dataset, as_names(keep) or [])
         identity = {"gpuanom": __version__, "inputs": input_fingerprint(dataset), "where": where, "keep": kept}
@@ -308,7 +309,7 @@ class _Job:
         return tally, len(todo)
 
 
-def _saved_model(model: TableModel | Url | None, options: dict[str, Any], storage_options: Any) -> bytes | None:
+def _saved_model(model: TableModel | Url | None, options: dict[str, Any], storage_options: Any) -> TableModel | None:
     if model is None:
         return None
     if given := ", ".join(f"`{name}`" for name in options if name != "contamination"):
@@ -318,7 +319,7 @@ def _saved_model(model: TableModel | Url | None, options: dict[str, Any], storag
         raise InputError(f"A job needs a table model from `gpuanom.fit`, not a bare {type(loaded).__name__}.")
     if "contamination" in options:
         loaded = loaded.with_contamination(options["contamination"])
-    return model_file.encode(loaded.to_state())
+    return loaded
 
 
 def _kept_columns(dataset: Dataset, keep: list[str]) -> list[str]:

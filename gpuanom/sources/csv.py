@@ -1,17 +1,25 @@
 """CSV and TSV files as a source."""
 
 import re
+import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import Self
+from dataclasses import replace
+from typing import Self, cast
 
 import pyarrow as pa
 
+from gpuanom.core.text import plural
 from gpuanom.errors import InputError
+from gpuanom.sources.conditions import Comparison
+from gpuanom.sources.csv_column import CsvColumn
 from gpuanom.sources.csv_file import CsvFile
 from gpuanom.sources.listing import Listing, Request, SourceFile
 from gpuanom.sources.source import Piece, RowGroup, Rows, Source
 
 _CSV_NAME = re.compile(r"\.(csv|tsv|tab|psv|txt)(\.(gz|zst|bz2|xz))?( \(\d+\))?$", re.IGNORECASE)
+_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d.*)?)?")
+_LOCAL_DATE = re.compile(r"(\d\d?[-/]\d\d?[-/]\d{2,4}|\d\d?\.\d\d?\.\d{4})( .*)?")
 
 
 class CsvSource(Source):
@@ -34,6 +42,46 @@ class CsvSource(Source):
 
     def prepare(self, file: SourceFile) -> SourceFile:
         return CsvFile.scan(file)
+
+    def reconcile(self, files: list[SourceFile], text_columns: Collection[str]) -> list[SourceFile]:
+        scanned, held_as_text = cast(list[CsvFile], files), {name.casefold() for name in text_columns}
+        if gappy := [file for file in scanned if file.n_empty]:
+            rows = plural(sum(file.n_empty for file in gappy), "row")
+            others = f" and {plural(len(gappy) - 1, 'other file')}" * (len(gappy) > 1)
+            warnings.warn(f"Skipped {rows} with no values in {gappy[0].location}{others}.", stacklevel=5)
+        kinds: dict[str, set[pa.DataType]] = defaultdict(set)
+        for file in scanned:
+            for name, column in file.columns.items():
+                kinds[name.casefold()].add(column.type)
+                if column.holds_codes:
+                    held_as_text.add(name.casefold())
+
+        def agreed(key: str, column: CsvColumn) -> CsvColumn:
+            # Many different numbers are no labels. They stay numbers, so that a job refuses the other file's text.
+            if key in held_as_text or (pa.string() in kinds[key] and not column.has_many_numbers):
+                return column._replace(reading=None)
+            zones = {zone for kind in kinds[key] if (zone := getattr(kind, "tz", None))}
+            if column.reading and getattr(column.type, "tz", None) and len(zones) > 1:
+                return column._replace(reading=column.reading._replace(type=pa.timestamp("us", "UTC")))
+            return column
+
+        return [
+            replace(file, columns={name: agreed(name.casefold(), own) for name, own in file.columns.items()})
+            for file in scanned
+        ]
+
+    def require_comparable(self, file: SourceFile, name: str, comparison: Comparison) -> None:
+        assert isinstance(file, CsvFile)
+        column, value = file.columns[name], comparison.value
+        if column.reading or not column.non_iso_text or not isinstance(value, str) or "like" in comparison.test:
+            return
+        is_ordered = comparison.test not in ("equal", "not_equal")
+        if _ISO_DATE.fullmatch(value) or (is_ordered and _LOCAL_DATE.fullmatch(value)):
+            raise InputError(
+                f"{file.location}: `where` compares the column {name!r} with the date {value!r}, but the column is "
+                f"read as text, because it is not certain which date a value such as {column.non_iso_text[:40]!r} "
+                "means. Write the file's dates as YYYY-MM-DD, or match their text with = or like."
+            )
 
     def describe(self, file: SourceFile) -> tuple[pa.Schema, list[RowGroup]]:
         assert isinstance(file, CsvFile)

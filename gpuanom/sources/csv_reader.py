@@ -1,6 +1,7 @@
 """Opens one CSV file in DuckDB, which works out its dialect and parses it."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -210,6 +211,9 @@ class _Text(io.RawIOBase):
         except Exception as error:  # each file system and each decompressor has errors of its own
             self._on_failure(failure := InputError(f"{location} is damaged or out of reach: {location.explain(error)}"))
             raise failure from None
+        if not self._position and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            self._on_failure(failure := InputError(f"{location} is UTF-16 text. Save the file as UTF-8."))
+            raise failure
         self._position += len(data)
         return data
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, product
 from typing import Any
 
 import pyarrow as pa
@@ -58,8 +58,12 @@ def open_dataset(
     *,
     may_resume: bool = True,
     snapshot: Snapshot | None = None,
+    text_columns: Collection[str] = (),
 ) -> Dataset:
-    """A table is read at `snapshot` if that is one of its own, and otherwise as it is now."""
+    """A table is read at `snapshot` if that is one of its own, and otherwise as it is now.
+
+    A format that stores no types reads `text_columns` as text, whatever their values look like.
+    """
     source, listing = open_source(Request(inputs, storage_options, may_resume, snapshot))
     condition = None if where is None else parse_where(where)
     keys = source.partition_columns(listing.files)
@@ -67,11 +71,12 @@ def open_dataset(
     file_rows, pieces = planner.plan(listing.files)
     if planner.overridden_keys and None in file_rows:  # Those keys may have ruled out files that hold matching rows.
         file_rows, pieces = planner.plan(listing.files)
+    pieces = planner.reconciled(pieces, text_columns)
     row_groups = list(chain.from_iterable(pieces))
     if not row_groups:
         what = f"No row matches `where` {where!r} in" if where else "There are no rows in"
         raise InputError(f"{what} {', '.join(map(str, listing.inputs))}.")
-    columns = unify(Counter(own[0].layout for own in pieces if own))
+    columns = unify(Counter(own[0].layout for own in pieces))
     for name, column in columns.items():
         if column.is_mixed:
             columns[name] = _ignoring_empty_numbers(source, column, row_groups)
@@ -86,6 +91,9 @@ def open_dataset(
     )
     if condition:
         dataset.require_clear([own.column for own in condition.comparisons() if isinstance(own.value, Decimal)])
+        for comparison, (piece, *_) in product(condition.comparisons(), pieces):
+            if stored := piece.layout.spelling.get(comparison.column):
+                source.require_comparable(piece.file, stored, comparison)
     return dataset
 
 
@@ -125,16 +133,24 @@ class _Planner:
             runs = pool.map(lambda at: [self._pieces_of(i, files[i]) for i in indices[at : at + step]], indices[::step])
             file_rows, pieces = zip(*chain.from_iterable(runs), strict=True)
         if all(rows is None for rows in file_rows):
-            self._describe(0, files[0])  # to learn whether the folders' keys can be trusted
+            self._describe(0, self._source.prepare(files[0]))  # to learn whether the folders' keys can be trusted
         return file_rows, pieces
+
+    def reconciled(self, pieces: Sequence[list[Piece]], text_columns: Collection[str]) -> list[list[Piece]]:
+        """The row groups of each file that has some, described again if the source has changed the file's types."""
+        pieces = [own for own in pieces if own]
+        files = self._source.reconcile([own[0].file for own in pieces], text_columns)
+        return [
+            own if file is own[0].file else self._describe(own[0].file_index, file)[1]
+            for own, file in zip(pieces, files, strict=True)
+        ]
 
     def _pieces_of(self, index: int, file: SourceFile) -> tuple[int | None, list[Piece]]:
         if self._where and not self._where.might_match(partial(self._file_bounds, file)):
             return None, []
-        return self._describe(index, file)
+        return self._describe(index, self._source.prepare(file))
 
     def _describe(self, index: int, file: SourceFile) -> tuple[int, list[Piece]]:
-        file = self._source.prepare(file)
         schema, groups = self._source.describe(file)
         starts = [0, *accumulate(group.n_rows for group in groups)]
         layout = self._layout(schema, file)

@@ -233,7 +233,8 @@ class _Part:
     def __init__(self, path: str, log: Log) -> None:
         self._pattern, self._values = Pattern(path), None
         folder = "" if path == "data" else path.removeprefix("data/")  # where Iceberg keeps its files
-        texts = partition_of(folder)
+        # Iceberg writes a space in a folder's name as +, and a + as %2B.
+        texts = partition_of(folder if folder == path else folder.replace("+", " "))
         if len(texts) == len(folder.split("/") if folder else ()) and texts.keys() <= set(log.keys) and "*" not in path:
             # By the log's values, since a partition's files need not be in its folder.
             with suppress(pa.ArrowException):

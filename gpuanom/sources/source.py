@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from gpuanom.sources.conditions import Comparison
 from gpuanom.sources.listing import Listing, Request, SourceFile
 from gpuanom.sources.schema import Column, Layout, partition_columns
 
@@ -65,6 +66,16 @@ class Source(ABC):
     def prepare(self, file: SourceFile) -> SourceFile:
         """The file as `describe` and `read` get it. Work here is skipped for a partition that `where` rules out."""
         return file
+
+    def reconcile(self, files: list[SourceFile], text_columns: Collection[str]) -> list[SourceFile]:
+        """The prepared files, where a format that stores no types has made its choices of them agree.
+
+        `text_columns` are the columns that a saved model holds as text.
+        """
+        return files
+
+    def require_comparable(self, file: SourceFile, name: str, comparison: Comparison) -> None:  # noqa: B027
+        """Stop if `comparison` would pick the wrong rows, because of how the file's column `name` is read."""
 
     @abstractmethod
     def describe(self, file: SourceFile) -> tuple[pa.Schema, list[RowGroup]]:

@@ -50,6 +50,8 @@ FORMS = COMPRESSED | {
     "it's [a]*.CSV": text(),
     "tabs.tsv": text(delimiter="\t"),
     "windows.csv": "\ufeff" + text(delimiter=";").replace("\n", "\r\n"),
+    "spaced.csv": text(delimiter=", "),
+    "pandas.csv": text(missing="<NA>"),
     "na.csv": text(missing="NA"),
     "empty rows.csv": with_line("\n,,,") + ",,,\n\n",
     "title.csv": "Trips in May\n\n" + text(),
@@ -60,12 +62,14 @@ FORMS = COMPRESSED | {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_holds_the_same_values(tmp_path, name):
     read = batches(saved(tmp_path, FORMS[name], name), carried=TABLE.column_names)
     assert pa.Table.from_batches(pa.record_batch(own.carried, TABLE.column_names) for own in read) == TABLE
 
 
+@pytest.mark.filterwarnings("ignore:Skipped")
 @pytest.mark.parametrize("options", [{"where": "seats > 2"}, {"by": "driver"}])
 def test_files_score_as_parquet_does_and_resume(tmp_path, monkeypatch, options):
     monkeypatch.setattr(unit, "FEWEST_UNIT_ROWS", 1)
@@ -81,7 +85,8 @@ def test_files_score_as_parquet_does_and_resume(tmp_path, monkeypatch, options):
 
 
 def test_source_row_counts_rows_as_pandas_does(tmp_path):
-    (batch,) = batches(saved(tmp_path, 'a,b\n1,"x\ny"\n\n2,z\n,\n3,z\n'), carried=["a"])
+    with pytest.warns(UserWarning, match=r"Skipped 1 row with no values in .*a\.csv\."):
+        (batch,) = batches(saved(tmp_path, 'a,b\n1,"x\ny"\n\n2,z\n,\n3,z\n'), carried=["a"])
     assert batch.positions.tolist() == [0, 1, 3]
 
 
@@ -123,6 +128,9 @@ REFUSED = [
     ("a\n1,5\n2,5\n3,25\n", "line 2: the rows from here on have 2 values"),
     (with_line("1,2,3,Zoë").encode("latin-1"), "line 100: the text is not UTF-8"),
     ("a,b\n", "no rows"),
+    ("a,b\n" + "".join(f"{at}.5,1\n" for at in range(30)) + "ERR,2\n" * 200, "line 32: the column 'a' .* 'ERR'"),
+    ("a;b\n" + "950;2\n2.730;3\n" * 9, "line 3: the column 'a' .* decimals or thousands"),
+    (text(delimiter="\t").encode("utf-16"), "is UTF-16 text"),
     ("0,1\n" + "1.5,2\n" * 9, "line 1: this looks like a row"),
     ("a,b\n" + "5 kg,2\n6.5 kg,3\n" * 9, "line 2: the column 'a' .* '5 kg'"),
     ("a,b\n1.5,1\n NA ,2\nx,3\n2,2\n", "line 4: the column 'a' .* 'x'"),
@@ -150,3 +158,68 @@ def test_an_unclear_column_stops_only_the_jobs_that_need_its_numbers(tmp_path):
 def test_a_truncated_archive_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="is damaged"):
         open_dataset(saved(tmp_path, COMPRESSED[name][:-9], name))
+
+
+def test_a_column_that_the_model_holds_as_text_is_read_as_text(tmp_path):
+    seen = {"error": ["none"], "version": ["1.1", "2.0"], "store": ["007", "12"], "ok": ["True", "False"]}
+    seen["at"] = ["2024-03-01 10:00:00+09:00"]
+    fitted = pa.table({"fare": TABLE["fare"]} | {name: np.resize([*own, "x"], 300) for name, own in seen.items()})
+    batch = pa.table({"fare": TABLE["fare"]} | {name: np.resize(own, 300) for name, own in seen.items()})
+    model = gpuanom.fit(fitted, categorical=list(seen))
+    gpuanom.score(saved(tmp_path, text(batch)), tmp_path / "out", model=model, keep="all", report=False)
+    scores = scores_in(tmp_path / "out")
+    assert scores.select(list(seen)).to_pydict() == batch.select(list(seen)).to_pydict()
+    np.testing.assert_allclose(scores["anomaly_score"], model.anomaly_score(batch), rtol=1e-6)
+
+
+def test_a_column_that_another_file_holds_as_text_is_read_as_text(tmp_path):
+    for index, cells in enumerate([["none"], ["1.10", "2.0"], ["True"], ["beta"]]):
+        saved(tmp_path, "v,n\n" + "".join(f"{cell},1\n" for cell in cells), f"{index}.csv")
+    assert column(tmp_path, "v") == ["none", "1.10", "2.0", "True", "beta"]
+    saved(tmp_path, "v,n\n007,1\n", "codes/a.csv")
+    saved(tmp_path, "v,n\n" + "".join(f"{code},1\n" for code in range(100, 130)), "codes/b.csv")
+    assert column(tmp_path / "codes", "v")[:2] == ["007", "100"]
+
+
+def test_a_file_of_errors_does_not_turn_the_numbers_of_other_files_into_text(tmp_path):
+    saved(tmp_path, text())
+    saved(tmp_path, text(changed(TABLE, fare=pa.array(["ERR"] * 300))), "b.csv")
+    with pytest.raises(InputError, match=r"b\.csv.*'fare'.*'ERR'"):
+        gpuanom.fit(tmp_path)
+
+
+@pytest.mark.parametrize("cell", ["03/04/2024", "03/24/2024 10:00:00", "4 March 2024"])
+def test_where_does_not_compare_dates_as_text(tmp_path, cell):
+    path = saved(tmp_path, f"day,n\n{cell},1\n{cell},2\n")
+    for where in ("day < '2024-03-05'", "day = '2024-03-04'", "day >= '12/01/2023'"):
+        with pytest.raises(InputError, match=f"the column 'day' .* '{cell}'"):
+            open_dataset(path, where=where)
+    assert column(path, "n", where=f"day = '{cell}'") == [1, 2]
+
+
+TEXTS = [
+    ('n,v\n1,""\n2,\n3,u\n', ["", None, "u"]),
+    ('n,v\n1,"NA"\nNA,NA\n3,""\n,\n4,"u"\n', ["NA", None, "", "u"]),
+    ("n,v\n1,\nNA,NA\n3,u\n", [None, None, "u"]),
+    ('"n","v"\n"1",""\n"2","u"\n', [None, "u"]),
+    ('"n","v"\n1,""\n"","u"\n', [None, "u"]),
+    ('m, n, v\n1, 1, u\n2, NA, NA\n3, 3, \n4, 4, "a, b"\n', ["u", None, None, "a, b"]),
+    ("m,n,v\n1,1, u\n2,2, w\n", [" u", " w"]),
+    ("v\n1\nNA\n\n2\n", [1, None, 2]),
+    ("v;n\n2.730;0.5\n950;1.25\n", [2.73, 950]),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize(("content", "expected"), TEXTS, ids=range(len(TEXTS)))
+def test_the_other_columns_show_what_quotes_spaces_and_points_mean(tmp_path, content, expected):
+    assert column(saved(tmp_path, content), "v") == expected
+
+
+def test_times_keep_the_offset_that_they_all_have(tmp_path):
+    saved(tmp_path, "ts,n\n2024-03-01 23:00:00+09:00,1\n2024-03-02 01:00:00+09:00,2\n,3\n")
+    assert open_dataset(tmp_path).columns["ts"].type.tz == "+09:00"
+    assert column(tmp_path, "n", where="ts < '2024-03-02'") == [1]
+    saved(tmp_path, "ts,n\n2024-03-01 23:00:00-05:00,4\n", "b.csv")
+    assert open_dataset(tmp_path).columns["ts"].type.tz == "UTC"
+    assert column(tmp_path, "n", where="ts < '2024-03-02'") == [1, 2]

@@ -155,6 +155,11 @@ def test_partition_values_come_from_the_log_and_prune(tmp_path, kind):
         open_dataset(root)
 
 
+def test_a_plus_in_an_iceberg_folder_is_a_space(tmp_path):
+    _, data = partitioned("iceberg", tmp_path, pa.table({"c": ["a b", "a+b"], "x": [0, 1]}), ["c"])
+    assert [column(data / folder, "x") for folder in ("c=a+b", "c=a%2Bb")] == [[0], [1]]
+
+
 def test_hidden_and_changed_iceberg_partitions(tmp_path, monkeypatch):
     # pyiceberg computes a day in an optional compiled package.
     monkeypatch.setattr(
