@@ -121,11 +121,13 @@ def _deviation(ordered: np.ndarray, median: float) -> float:
 def histograms(X: np.ndarray, rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Counts of shape (columns, BINS + 3) over these rows of `X`."""
     counts = np.zeros((X.shape[1], BINS + 3), np.int64)
+    values = np.empty(len(rows))
     for column in range(X.shape[1]):
+        for index in range(len(rows)):  # a loop of its own, so that the cache misses overlap
+            values[index] = X[rows[index], column]
         start, stop = low[column], high[column]
         scale = BINS / (stop / 2 - start / 2) / 2 if stop > start else 0.0
-        for row in rows:
-            value = X[row, column]
+        for value in values:
             if start <= value <= stop:
                 place = (value - start) * scale
                 counts[column, int(place) if place < BINS else BINS - 1] += 1
