@@ -1,6 +1,7 @@
 """The values that a model reads from a table: a column, a field of a struct, or one position of a list."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text, plain_numbers, stored_type
 from gpuanom.model.keys import per_value
 
-NUMBER_PATTERN = r"^\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)\s*$"
+# Commas count as thousands separators only where they cannot be decimal commas, as in 1,234.5 and 1,234,567.
+NUMBER_PATTERN = r"^\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+|,\d{3})|inf|infinity)\s*$"
 BLANK_PATTERN = r"^\s*(na|n/a|#n/a|nan|null|none|-|\?|)\s*$"
 
 
@@ -56,6 +58,24 @@ def read_fields(chunk: pa.RecordBatch, fields: Sequence[Field]) -> list[pa.Array
             values = pa.array(lists[field.path][field.position[0]])
         arrays.append(values)
     return arrays
+
+
+def in_fitted_types(chunk: pa.RecordBatch, fitted: Mapping[str, pa.DataType]) -> pa.RecordBatch:
+    """CSV, JSON, Dask and folder names turn dates, decimals and booleans into text, or back. This undoes that."""
+    for name, kind in fitted.items():
+        if (index := chunk.schema.get_field_index(name)) < 0:
+            continue
+        given = stored_type((values := chunk.column(index)).type)
+        if is_text(kind) and getattr(given, "tz", None) == "UTC":
+            raise InputError(
+                f"Column {name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
+                "their local clock. Fit and score on the same kind of file."
+            )
+        if pa.types.is_date(given) if is_text(kind) else is_text(given):
+            with suppress(pa.ArrowException):  # Text of another form keeps its own meaning.
+                plain = values.cast(pa.timestamp("ms") if pa.types.is_date(kind) else given)  # JSON adds a midnight
+                chunk = chunk.set_column(index, name, plain.cast(kind))
+    return chunk
 
 
 def _struct_field(values: pa.Array, name: str, field: Field) -> pa.Array:
@@ -112,5 +132,6 @@ def _parse_numbers(values: pa.Array) -> np.ndarray:
     try:
         numbers = texts.cast(pa.float64())
     except pa.ArrowInvalid:
-        numbers = pc.ascii_trim_whitespace(pc.if_else(matches(texts, NUMBER_PATTERN), texts, None)).cast(pa.float64())
+        texts = pc.ascii_trim_whitespace(pc.if_else(matches(texts, NUMBER_PATTERN), texts, None))
+        numbers = pc.replace_substring(texts, ",", "").cast(pa.float64())
     return np.array(numbers.to_numpy(zero_copy_only=False))

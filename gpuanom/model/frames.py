@@ -20,6 +20,16 @@ Encode = Callable[..., EncodedRows]  # TableModel.encode
 Compute = Callable[[EncodedRows, Device], Array]
 
 
+def with_fitted_columns(frame: nw.DataFrame, names: list[str]) -> nw.DataFrame:
+    """A pandas frame as `fit` saw it: its labels are text, and a level of its index can be a column."""
+    native = frame.to_native()
+    if set(names) <= set(native.columns):
+        return frame
+    native = native.rename(columns=str)
+    levels = [name for name in native.index.names if name in names and name not in native.columns]
+    return nw.from_native(native.assign(**{name: native.index.get_level_values(name) for name in levels}))
+
+
 def map_frame(frame: nw.DataFrame, names: list[str], encode: Encode, compute: Compute, device: Device) -> Array:
     """`compute` on a host frame's rows. `names` are the model's spellings of the frame's columns."""
     table = pa.table([arrow_column(series) for series in frame.iter_columns()], names)

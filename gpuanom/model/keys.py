@@ -18,6 +18,7 @@ MISSING_KEY = np.uint64(0)
 ABSENT = -1
 
 _WHOLE, _FRACTIONAL = np.uint64(1), np.uint64(0x5851F42D4C957F2D)
+_TRUE, _FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
 _MINUS, _ZERO = b"-0"
 
 
@@ -130,14 +131,19 @@ def _text_keys(characters: np.ndarray, ends: np.ndarray) -> np.ndarray:
     for row in range(len(out)):
         start, stop = ends[row], ends[row + 1]
         digits = start + (stop > start and characters[start] == _MINUS)
-        # Only the usual spelling counts as a number, so "007" and "7" stay apart.
-        is_whole = 0 < stop - digits <= 19 and (characters[digits] != _ZERO or stop - start == 1)
+        # Only the usual spelling counts as a number, so "007" and "7" stay apart. Readers take month=07 for 7, though.
+        is_whole = 0 < stop - digits <= 19 and (characters[digits] != _ZERO or (digits == start >= stop - 2))
         hashed, whole = np.uint64(0xCBF29CE484222325), np.int64(0)
         for at in range(start, stop):
             character = characters[np.uint64(at)]
             hashed = (hashed ^ np.uint64(character)) * np.uint64(0x100000001B3)  # FNV-1a
             if is_whole and at >= digits:
                 is_whole, whole = _ZERO <= character <= _ZERO + 9, 10 * whole + (np.int64(character) - _ZERO)
+        if stop - start in (4, 5) and not is_whole:
+            lowered = 0
+            for at in range(start, stop):
+                lowered = lowered << 8 | characters[at] | 0x20
+            is_whole, whole = lowered in (_TRUE, _FALSE) and digits == start, np.int64(lowered == _TRUE)
         out[row] = draw(_WHOLE, -whole if digits > start else whole) if is_whole else draw(hashed, stop - start)
     return out
 

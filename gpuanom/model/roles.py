@@ -14,6 +14,7 @@ from gpuanom.core.threads import parallel_map
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text, plain_numbers
 from gpuanom.model import fields as readers
+from gpuanom.model.calendars import DATE_PATTERN, MONTH_PATTERN, is_calendar
 from gpuanom.model.columns import Columns, Levels
 from gpuanom.model.fields import Field, as_text, is_number_list, leaves, matches, read_fields
 from gpuanom.model.group_keys import parse_keys
@@ -26,20 +27,13 @@ HEAD_ROWS = 1000
 MOST_CODES = 32
 
 _LIST = "a list of numbers, scored only if chosen"
-_IDENTIFIER = "named like an identifier"
+_IDENTIFIER, _BATCH_LABEL = "named like an identifier", "labels the batch or file"
 _INDEX_NAME = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: \d+")
 ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*)|.*[a-z0-9](ID|Id)")
-_CALENDAR_NAME = re.compile("year|month|day|date", re.IGNORECASE)
 _BATCH_NAME = re.compile(
     r"((source|src|input)[\W_]?)?(batch|file|run|ingest(ion)?|snapshot|export|extract|partition)"
     r"([\W_]?(id|name|label|path|key|no|number))?|(load|job|etl)[\W_]?id",
     re.IGNORECASE,
-)
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATE_PATTERN = (
-    r"^\s*((19|20)\d\d([-/]\d\d?([-/]\d\d?)?|\.\d\d?\.\d\d?|(0[1-9]|1[0-2])[0-3]\d|[- ]?[qw]\d\d?)"
-    r"|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?[-/]\d\d?[-/]\d\d|\d\d?/(19|20)\d\d|\d\d?:\d\d(:\d\d(\.\d+)?)?"
-    rf"|([a-z]+,? )?(\d\d?[- ]?)?{_MONTH}\.?[- ]?(\d\d?,? )?\d\d(\d\d)?)([t ,].*)?$"
 )
 _FEWEST_COUNTED_STEPS, _LONGEST_CATEGORY_BYTES, _FEWEST_FILE_ROWS = 20, 256, 10
 _MOSTLY = 0.95
@@ -166,17 +160,19 @@ class Choice:
         if not is_forced and seen.is_empty:
             return "holds no values"
         is_identifier = not is_forced and bool(ID_NAME.fullmatch(short_name))
-        is_calendar = not is_forced and bool(_CALENDAR_NAME.fullmatch(short_name))
-        if not seen.has_numbers and not is_forced and seen.share(_DATE_PATTERN) >= _MOSTLY:
+        if not seen.has_numbers and not is_forced and seen.share(DATE_PATTERN) >= _MOSTLY:
             return "a date or time"
         # A leading zero marks a code, such as a postcode.
         is_numeric = (
             seen.has_numbers
             or not is_text(kind)
-            or (seen.share(readers.NUMBER_PATTERN) >= _MOSTLY and not seen.share(r"^\s*0\d"))
+            or (seen.share(readers.NUMBER_PATTERN) >= _MOSTLY and seen.share(r"^\s*0\d+\s*$") < 0.001)
         )
-        if is_calendar and seen.is_whole:
-            return "part of a date"
+        if not is_forced:
+            if is_calendar(short_name, lambda: seen.numbers) or seen.share(MONTH_PATTERN) >= _MOSTLY:
+                return "part of a date"
+            if _BATCH_NAME.fullmatch(short_name) and is_numeric and not (seen.numbers % 1).any():
+                return _BATCH_LABEL
         if is_numeric and not is_identifier:
             return NUMBER if seen.has_numbers or not is_text(kind) else TEXT_NUMBER
         if is_forced:
@@ -186,7 +182,7 @@ class Choice:
             return _IDENTIFIER
         if len(counts) > counts.sum() / 2 or np.count_nonzero(counts == 1) > counts.sum() / 4:
             return "nearly unique text"
-        return "labels the batch or file" if _BATCH_NAME.fullmatch(short_name) or seen.follows_files else CATEGORY
+        return _BATCH_LABEL if _BATCH_NAME.fullmatch(short_name) or seen.follows_files else CATEGORY
 
 
 @dataclass
@@ -212,15 +208,15 @@ class _Sampled:
         return any(is_number(own.type) or is_moment(own.type) for own in self.arrays)
 
     @property
-    def is_whole(self) -> bool:
+    def numbers(self) -> np.ndarray:
+        """The values that are finite numbers, or that spell them."""
         values = np.concatenate(
             [
                 plain_numbers(readers.as_numbers(own, self.field.name, True)).to_numpy(zero_copy_only=False)
                 for own in self.arrays
             ]
         )
-        values = values[~np.isnan(values)]
-        return bool(len(values) and (values == np.floor(values)).all())
+        return values[np.isfinite(values)].astype(np.float64)
 
     @cached_property
     def keys(self) -> np.ndarray:

@@ -23,16 +23,17 @@ from gpuanom.detector.estimator import PublicClass
 from gpuanom.device import CPU, Device, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, is_dask
+from gpuanom.inputs.arrow import stored_type
 from gpuanom.inputs.frames import as_frame, like_frame
 from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
-from gpuanom.model.fields import Field
-from gpuanom.model.frames import map_frame, map_gpu_frame
+from gpuanom.model.fields import Field, in_fitted_types
+from gpuanom.model.frames import map_frame, map_gpu_frame, with_fitted_columns
 from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
 from gpuanom.model.profile import Profile
 from gpuanom.model.reasons import Reason, leading_reasons, number_features
-from gpuanom.model.records import Record, ScoredRow, plain_matrix, record_chunk
+from gpuanom.model.records import Record, ScoredRow, as_records, plain_matrix, record_chunk
 from gpuanom.model.stages import STAGES
 from gpuanom.model.stages.base import Fitting, Stage
 from gpuanom.model.stages.detection import Detection, Member
@@ -100,7 +101,7 @@ class TableModel:
             raise InputError(f"There is no value to fit on in {', '.join(columns.features[:20])}.")
         rows = rows if len(kept) == count else rows.subset(kept)
         batch = rows.read(0, len(rows), CPU)
-        fitting = Fitting(options, columns, profile, device, spreading, sample, kept, groups)
+        fitting = Fitting(options, columns, profile, device, spreading, sample, kept, groups, np.abs(profile.median))
         stages = tuple(filter(None, (stage.fit(batch, fitting) for stage in STAGES)))
         scores, share = np.sort(batch.score), options.contamination
         if isinstance(share, str):
@@ -246,7 +247,7 @@ class TableModel:
         >>> model.score_rows([{"load": None}, {"load": 900}])[1]["reasons"]  # doctest: +ELLIPSIS
         ['load = 900 (usually ...)']
         """
-        if not len(rows):
+        if not (rows := as_records(rows)):
             return []
         numbers, schema = plain_matrix(rows, self.columns), self.columns.schema
         names = self.inputs if numbers is None else self._other_inputs
@@ -285,6 +286,7 @@ class TableModel:
 
     def encode(self, chunks: Sequence[pa.RecordBatch], device: Device, numbers: Array | None = None) -> EncodedRows:
         """The host's part of scoring: from Arrow columns that are named `inputs` to arrays. See `Columns.encode`."""
+        chunks = [in_fitted_types(chunk, self._fitted_types) for chunk in chunks]
         rows = self.columns.encode(chunks, device, numbers)
         rows.lookups = {stage.name: stage.look_up(chunks) for stage in self.stages if stage.fields}
         return rows
@@ -387,9 +389,20 @@ class TableModel:
         """The columns that are read for anything but a number feature."""
         return _columns_of(self._other_fields)
 
+    @cached_property
+    def _fitted_types(self) -> dict[str, pa.DataType]:
+        """The types of the columns that would mean something else as text. A number feature parses its own text."""
+        return {
+            column.name: stored_type(column.type)
+            for column in self.columns.schema
+            if (column.name in self._other_inputs or column.type == pa.bool_()) and not pa.types.is_nested(column.type)
+        }
+
     def _apply(self, data: Any, method: str) -> Any:
         if (frame := data if is_dask(data) else as_frame(data)) is None:
             raise InputError(f"A table model finds its columns by name, and needs a frame, not {type(data).__name__}.")
+        if not is_dask(data) and frame.implementation.is_pandas():
+            frame = with_fitted_columns(frame, self.inputs)
         labels = [label for label in getattr(frame, "columns", ()) if isinstance(label, str)]
         names = [match_name(name, labels, "The model") for name in self.inputs]
         if is_dask(data):

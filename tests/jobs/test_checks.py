@@ -38,7 +38,7 @@ def orders(n, seed):
             "quantity": rng.integers(1, 9, n),
             "rate": rng.choice([0.0, 0.3], n),
             "is_fraud": rng.random(n) < 0.03,
-            "epoch": 1.7e9 + rng.integers(0, 100, n),
+            "counter": 1.7e9 + rng.integers(0, 100, n),
             "fixed": np.full(n, 0.1),
             "discount": pa.array(rng.normal(size=n), mask=rng.random(n) < 0.3),
             "shop": pa.array(rng.choice(list("abcd"), n, p=[0.6, 0.2, 0.1, 0.1]), mask=rng.random(n) < 0.02),
@@ -118,7 +118,7 @@ def with_some(values, share, value):
         ("rate", lambda x: x / 2, "shift", "of the values are"),
         ("is_fraud", lambda x: x & False, "constant", "Every value is"),
         ("fixed", lambda x: x * 2, "constant", "Every value is 0.2."),
-        ("epoch", lambda x: x + 60, "range", "of the values are above 1700000099"),
+        ("counter", lambda x: x + 60, "range", "of the values are above 1700000099"),
         ("discount", lambda x: np.resize(x[x == x], len(x)), "missing", "0% of the values are missing, against 30%"),
         (
             "shop",

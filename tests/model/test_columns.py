@@ -41,7 +41,7 @@ def test_roles(tmp_path, rng):
         "local": (any_of("5/1/2023", "05.01.2023 10:00", "5 Jan 2023", "Jan 5, 2023"), DATE),
         "period": (any_of("2023-01", "2023-02"), DATE),
         "batch_id": (any_of("first", "second"), LABEL),
-        "feed": (["jan"] * 200 + ["feb"] * 200, LABEL),
+        "feed": (["north"] * 200 + ["south"] * 200, LABEL),
         "embedding": (rng.random((400, 3)).tolist(), "a list of numbers, scored only if chosen"),
         "tags": ([["a"]] * 400, "nested"),
     }
@@ -166,3 +166,25 @@ def test_a_period_is_the_same_in_a_frame_and_in_a_file(tmp_path, rng):
     model = gpuanom.fit(tmp_path / "in.parquet", columns=["x0", "month"])
     scores = job(tmp_path / "in.parquet", tmp_path / "out", model=model)["anomaly_score"]
     assert model.anomaly_score(frame).tolist() == scores.to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_scored"),
+    [
+        ("batch", [17, 18], False),
+        ("batch_no", ["17", "18"], False),
+        ("orderDate", [20240101, 20240131], False),
+        ("pickup_year", [2023, 2024], False),
+        ("created_at", [1.7e9 + 0.5, 1.71e9], False),
+        ("when", ["Jan", "February"], False),
+        ("birth_year", [1950, 2001], True),
+        ("trips_per_month", [1, 12], True),
+        ("air_time", [38, 52], True),
+        ("run", [1.5, 2.25], True),
+        ("amount", ["05.5", "1,234.50"], True),
+    ],
+)
+def test_numbers_that_are_dates_or_batch_labels_are_carried(rng, name, values, is_scored):
+    model = gpuanom.fit(pd.DataFrame({"x": rng.normal(size=200), name: rng.choice(values, 200)}))
+    assert [field.name for field in model.columns.numbers] == sorted({"x", name} if is_scored else {"x"})
+    assert not model.columns.categories

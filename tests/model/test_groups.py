@@ -139,3 +139,63 @@ def test_a_weekly_baseline_finds_the_odd_half_hours():
     rides = pd.read_parquet(NAB_TAXI)
     scores = gpuanom.fit(NAB_TAXI, by=["hour(timestamp)", "weekday(timestamp)"], exclude="label").anomaly_score(rides)
     assert roc_auc_score(rides["label"], scores) >= 0.73 and average_precision_score(rides["label"], scores) >= 0.40
+
+
+@pytest.mark.parametrize(("size", "most"), [(2, 0.02), (3, 0.04), (10, 0.015)])
+def test_small_groups_do_not_flood_later_rows(tmp_path, rng, size, most):
+    def batch():
+        devices = np.arange(12_000) // size
+        return pd.DataFrame({"device": devices, "load": 100 * np.sin(devices) + rng.normal(size=12_000)})
+
+    assert 0.004 < (fitted(tmp_path, batch(), by="device").predict(batch()) == -1).mean() < most
+
+
+def test_a_column_that_the_key_nearly_decides_has_no_tiny_fence(tmp_path, rng):
+    route = rng.integers(0, 100, 9000)
+    distance = 100 + 17 * route + (route == 5) * rng.integers(0, 2, 9000)
+    frame = pd.DataFrame({"route": route, "distance": distance, "delay": rng.normal(size=9000)})
+    frame.loc[np.flatnonzero(route != 5)[0], "delay"] = 12
+    scores = fitted(tmp_path, frame, by="route").anomaly_score(frame)
+    assert frame.delay[scores.idxmax()] == 12 and scores[route == 5].median() < 2.5
+
+
+def test_a_groups_constant_may_come_back_as_float32(tmp_path, rng):
+    frame = fleet(rng, 10, 200).assign(rate=np.repeat(np.arange(1, 11) / 10, 200))
+    assert (fitted(tmp_path, frame, by="device").predict(frame.astype({"rate": "f4"})) == -1).mean() < 0.02
+
+
+def test_many_sentinels_do_not_hide_a_groups_anomalies(tmp_path, rng):
+    frame = fleet(rng, 100, 100)
+    frame.loc[:14, "load"], frame.loc[15, "load"] = -9999, frame.load[15] + 100
+    assert ranks(fitted(tmp_path, frame, by="device").anomaly_score(frame))[:16].max() == 16
+
+
+def test_a_mostly_zero_column_is_judged_by_each_groups_own_amounts(tmp_path, rng):
+    frame = fleet(rng, 30, 400)
+    frame["tip"] = (rng.random(len(frame)) < 0.05) * rng.normal(10, 1, len(frame)) * np.where(frame.index < 400, 1e3, 1)
+    assert (ranks(fitted(tmp_path, frame, by="device").anomaly_score(frame))[:400] <= 20).sum() <= 5
+
+
+@pytest.mark.parametrize(
+    ("fitted_keys", "later_keys"),
+    [
+        (["01", "02", "11"], [1, 2, 11]),
+        (["True", "False", None], [True, False, None]),
+        ([0.1, 7.0, 2.5], ["0.1", "7.0", "2.5"]),
+        (pa.array([1, 2, 3], pa.date32()), ["1970-01-02", "1970-01-03T00:00:00.000", "1970-01-04"]),
+        (["1970-01-02", "1970-01-03", "1970-01-04"], pa.array([1, 2, 3], pa.date32())),
+    ],
+)
+def test_keys_match_their_text(rng, fitted_keys, later_keys):
+    groups = rng.integers(0, 3, 600)
+    load = 100 * groups + rng.normal(size=600)
+    first, later = (pa.table({"key": pa.array(keys).take(groups), "load": load}) for keys in (fitted_keys, later_keys))
+    model = gpuanom.fit(first, by="key")
+    assert model.anomaly_score(later).equals(model.anomaly_score(first))
+
+
+def test_a_frame_is_scored_as_it_was_fitted_with_its_index_and_number_labels(rng):
+    frame = fleet(rng, 5, 100).set_index("device").set_axis([0, 1], axis=1)
+    model, plain = gpuanom.fit(frame, by="device"), frame.rename(columns=str).reset_index()
+    scores = model.anomaly_score(frame)
+    assert scores.index.equals(frame.index) and scores.tolist() == model.anomaly_score(plain).tolist()

@@ -126,7 +126,8 @@ def test_every_way_to_score_agrees(detector, device, tmp_path, rng):
         record |= {"ts": record["ts"].isoformat(), "single": round(record["single"], 1)}
     served = model.score_rows(records)
     np.testing.assert_allclose([row["anomaly_score"] for row in served], expected, rtol=0, atol=tolerance / 100)
-    for row in result.top.to_pylist()[:25]:
+    assert result.flagged >= 5
+    for row in result.top.to_pylist()[: result.flagged]:
         assert "; ".join(served[row["source_row"]]["reasons"]) == row["reasons"]
 
 
@@ -157,3 +158,19 @@ def test_denormal_columns_score_the_same_on_a_gpu(options, tmp_path, rng):
     on_gpu = replace(on_cpu, device="cuda")
     assert on_gpu.anomaly_score(frame).equals(on_cpu.anomaly_score(frame)) and on_gpu.predict(frame)[7] == -1
     np.testing.assert_allclose(on_gpu.explain(frame[:9]), on_cpu.explain(frame[:9]), atol=1e-6)
+
+
+def test_the_score_keeps_rising_between_the_fitted_values_and_the_fence(rng, device):
+    model = gpuanom.fit(pd.DataFrame(rng.uniform(0, 100, (2000, 4)), columns=list("abcd")), device=device)
+    later = pd.DataFrame({"a": [100.0, 110, 130, 160, 190, 250, 1e4], "b": 50, "c": 50, "d": 50})
+    scores = model.anomaly_score(later)
+    assert (np.diff(scores) > 0).all() and scores[3] > model.threshold
+    assert model.explain(later).idxmax(axis=1)[3:].tolist() == ["a"] * 4
+
+
+def test_a_rows_score_does_not_depend_on_the_others_in_the_call(rng):
+    frame = pd.DataFrame({"x": rng.normal(size=900), "kind": ["a", "b", None] * 300, "rate_id": [1, 2, 3] * 300})
+    model = gpuanom.fit(frame)
+    rows = [(np.nan, 2.0), ("a", "2"), (pd.NA, None), (None, np.nan)]
+    rows = [{"x": 0, "kind": kind, "rate_id": rate} for kind, rate in rows]
+    assert model.score_rows(iter(rows)) == [model.score_rows([row])[0] for row in rows]

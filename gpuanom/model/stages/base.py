@@ -33,6 +33,7 @@ class Fitting:
     chunks: Sequence[pa.RecordBatch]  # the sample as it was read
     kept_rows: np.ndarray  # those of its rows that have a feature, and so are fitted on
     groups: GroupSample | None
+    magnitudes: np.ndarray  # how large each column's numbers are, in the units of `Batch.values`, for their rounding
     auto_share: float | None = None  # the share of the sample that the detectors' own thresholds flag
 
 

@@ -1,6 +1,7 @@
-"""The surprise of a gross error: a value past its column's fence."""
+"""The surprise of a value beyond those that were fitted, and of a gross error: a value past its column's fence."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -15,7 +16,6 @@ from gpuanom.device.denormals import without_denormals
 from gpuanom.device.launch import launch
 from gpuanom.model.batch import Batch, zeros
 from gpuanom.model.columns import Columns
-from gpuanom.model.profile import Profile
 from gpuanom.model.stages.base import Fitting, Stage, share_out
 from gpuanom.model.surprise import Surprise
 
@@ -26,13 +26,18 @@ _PER_DOUBLING = math.log10(2)
 _INFINITE_SUM = 1e4
 # A constant column may come back from another file rounded to float32.
 _ROUNDING = 2.0**-22
+# A tail is light if its fence is within this many deviations. Its honest values end by this share of the fence, which
+# on Gaussian data is 4.6 deviations, so an edge that lay farther out would have been set by anomalies.
+_LIGHT_TAIL, _FARTHEST_EDGE = 15, 0.6
 
 
 @dataclass(frozen=True)
 class Fences(Stage):
     name = "fences"
 
-    table: np.ndarray  # for each column: its median, its fence, and the start and slope of the excess past it
+    # For each column: its median, its fence, the start and slope of the excess past the fence, and the two edges of
+    # its fitted values.
+    table: np.ndarray
     surprise: Surprise
     _on_device: DeviceCache = field(default_factory=DeviceCache)
 
@@ -40,9 +45,11 @@ class Fences(Stage):
     def fit(cls, sample: Batch, fitting: Fitting) -> Self | None:
         if not (fitting.columns.numbers and fitting.options.params.get("tail_guard", True)):
             return None
-        table = _fence_table(fitting.profile)
+        table = _fence_table(sample.values, fitting)
         excesses = _largest_excesses(sample, table)
-        stage = cls(table, Surprise.fit(excesses, scale=1))
+        # A value just beyond the edge is rare but hardly strange, so it gets no knot of its own. One more row, right at
+        # the fence, makes the curve reach the rarity of gross errors there, however far out they lie.
+        stage = cls(table, Surprise.fit(np.append(np.where(excesses < 1 / 3, 0, excesses), 1), scale=1))
         stage._add(excesses, sample.score, CPU)
         return stage
 
@@ -54,8 +61,10 @@ class Fences(Stage):
         total = zeros(len(batch), device)
         self._add(_largest_excesses(batch, table), total, device)
         with np.errstate(all="ignore"):
-            distances = xp.abs(without_denormals(batch.values, xp) - table[:, 0])
-            parts = xp.where(distances > table[:, 1], 1 + xp.log2(table[:, 2] + distances * table[:, 3]), 0)
+            values, (medians, fences, starts, slopes, lows, highs) = without_denormals(batch.values, xp), table.T
+            distances, edges = xp.abs(values - medians), xp.where(values > highs, highs - medians, medians - lows)
+            parts = xp.where((values < lows) | (values > highs), (distances - edges) / (fences - edges), 0)
+            parts = xp.where(distances > fences, 1 + xp.log2(starts + distances * slopes), parts)
         is_infinite = xp.isinf(batch.values)
         parts = xp.where(is_infinite.any(axis=1, keepdims=True), is_infinite, xp.minimum(parts, 1000))
         batch.contributions[:, : len(table)] += share_out(total, parts, device)
@@ -67,7 +76,7 @@ class Fences(Stage):
 
     @classmethod
     def from_state(cls, state: State, columns: Columns) -> Self:
-        table = np.array(state.array("table", "f8", (len(columns.numbers), 4)))
+        table = np.array(state.array("table", "f8", (len(columns.numbers), 6)))
         return cls(table, Surprise.from_state(state.part("surprise")))
 
     def _table_on(self, device: Device) -> Array:
@@ -79,16 +88,28 @@ class Fences(Stage):
         device.xp.copyto(total, _INFINITE_SUM, where=excesses == np.inf)
 
 
-def _fence_table(profile: Profile) -> np.ndarray:
+@np.errstate(over="ignore")
+def _fence_table(sample: np.ndarray, fitting: Fitting) -> np.ndarray:
     """A constant column has no fence to measure by. Leaving it counts as two fences, and more with the distance."""
-    is_constant, size = profile.fence == 0, np.abs(profile.median)
-    fence = np.where(is_constant, _ROUNDING * size, profile.fence)
-    unit = np.where(is_constant, np.maximum(size, 1), np.maximum(profile.fence, 1e-300))
-    return np.column_stack([profile.median, fence, 2.0 * is_constant, 1 / unit])
+    profile, size = fitting.profile, np.minimum(fitting.magnitudes, 1e300)
+    is_constant = profile.fence == 0
+    fences = np.where(is_constant, _ROUNDING * size, profile.fence)
+    unit = np.where(is_constant, np.maximum(np.abs(profile.median), 1), np.maximum(profile.fence, 1e-300))
+    edges = np.column_stack([profile.median - fences, profile.median + fences])
+    for column in np.flatnonzero(~is_constant):
+        values, median = sample[:, column].astype(np.float64), profile.median[column]
+        is_light = fences[column] / _LIGHT_TAIL <= profile.spread[column]
+        inside = values[np.abs(values - median) <= fences[column] * (_FARTHEST_EDGE if is_light else 1)]
+        edges[column] = inside.min(initial=median), inside.max(initial=median)
+    edges = np.clip(edges, -sys.float_info.max, sys.float_info.max)
+    return np.column_stack([profile.median, fences, 2.0 * is_constant, 1 / unit, edges])
 
 
 def _largest_excesses(batch: Batch, table: Array) -> Array:
-    """For each row, how many fences from its median the farthest value lies, or 0 if none is past its fence."""
+    """For each row, how many fences from its median the farthest value lies.
+
+    Inside the fence, the excess rises from 0 at the edge of the fitted values, where a forest's score stops rising.
+    """
     excesses, macros = zeros(len(batch), batch.device), {"real": batch.values.dtype}
     launch(
         batch.device,
@@ -107,13 +128,17 @@ def _largest_excesses(batch: Batch, table: Array) -> Array:
 @loop
 def largest_excess(start: int, stop: int, values: Array, columns: int, table: Array, excesses: Array) -> None:
     for column in range(columns):
-        median, fence, base, slope = table[column]
+        own = table[column]
+        median, fence, base, slope, low, high = own[0], own[1], own[2], own[3], own[4], own[5]
         for first in range(start, stop, 256):
-            block, past = values[column, first : min(first + 256, stop)], 0
+            block, beyond = values[column, first : min(first + 256, stop)], 0
             for row in range(len(block)):  # this loop is vectorised, and hardly any block needs the next
-                past += abs(block[row] - median) > fence
-            for row in range(len(block) if past else 0):
-                distance = abs(block[row] - median)
-                if distance > fence:
-                    excess = distance if np.isinf(block[row]) else min(base + distance * slope, 1e300)
+                beyond += (block[row] < low) | (block[row] > high)
+            for row in range(len(block) if beyond else 0):
+                if block[row] < low or block[row] > high:
+                    distance, edge = abs(block[row] - median), high - median if block[row] > high else median - low
+                    if distance > fence:
+                        excess = distance if np.isinf(block[row]) else min(base + distance * slope, 1e300)
+                    else:
+                        excess = (distance - edge) / (fence - edge) if distance > edge else 0.0
                     excesses[first + row] = max(excesses[first + row], excess)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
 from gpuanom.model.fields import Field
 from gpuanom.model.group_keys import WHOLE_TABLE_KEY, GroupKey, nested_keys
-from gpuanom.model.group_statistics import borrowing, own_statistics
+from gpuanom.model.group_statistics import COUNT, SMALL_GROUP_ROWS, Siblings, own_statistics
 from gpuanom.model.keys import ABSENT, KeyIndex
 from gpuanom.model.profile import Profile
 from gpuanom.model.reasons import Reason
@@ -51,23 +52,40 @@ class GroupBaseline(Stage):
             np.append(0, records["depth"][order]),
         )
         parents = np.append(0, KeyIndex(keys).find(records["parent"][order]))
-        own = own_statistics(groups.values[: len(groups)], groups.priorities[: len(groups)] > 0)[:, order]
+        slots, is_filled = groups.values[: len(groups)], groups.priorities[: len(groups)] > 0
+        own, sizes = own_statistics(slots, is_filled, order), np.append(0, is_filled.sum(axis=1)[order])
         centers, spreads = np.empty((2, len(keys), len(profile.median)))
         centers[0], spreads[0] = profile.median, np.where(profile.spread > 0, np.clip(profile.spread, 1e-300, 1e300), 1)
-        for depth in range(1, len(groups.keys) + 1):
+        siblings = {}  # by column; those of the deepest groups remain
+        for depth, column in product(range(1, len(groups.keys) + 1), range(centers.shape[1])):
             members = np.flatnonzero(depths == depth)
-            for column in range(centers.shape[1]):
-                above = centers[parents[members], column], spreads[parents[members], column]
-                centers[members, column], spreads[members, column] = borrowing(own[:, members - 1, column], *above)
+            figures, above = own[:, members - 1, column], (parents[members], column)
+            siblings[column] = Siblings.of(figures, spreads[above])
+            centers[members, column], spreads[members, column] = siblings[column].lend(
+                figures, centers[above], spreads[above]
+            )
         labels = pa.concat_arrays(
             [pa.array(["the whole table"], pa.large_string()), pa.concat_arrays(groups.labels).take(order)]
         )
         stage = cls(groups.keys, keys, depths, labels, np.stack([centers, 1 / spreads], axis=2), profile)
-        sample.lookups[cls.name] = stage.look_up(fitting.chunks)[fitting.kept_rows]
+        found = sample.lookups[cls.name] = stage.look_up(fitting.chunks)[fitting.kept_rows]
+        rows = np.flatnonzero((sizes[found] > 0) & (sizes[found] <= SMALL_GROUP_ROWS))
+        rows = rows[np.argsort(found[rows], kind="stable")]
+        given = np.ascontiguousarray(sample.values[rows], np.float64)
         stage.apply(sample)
-        fitting.profile = Profile.of(sample.values)
-        is_lone = np.append(False, np.count_nonzero(groups.priorities[: len(groups)], axis=1)[order] == 1)
-        return replace(stage, profile=fitting.profile, lone_share=float(is_lone[sample.lookups[cls.name]].mean()))
+
+        # A row pulls a small group's baseline towards itself, which a later row cannot do. So the other stages are
+        # fitted on each row's distance from the rest of its group; otherwise they would flag many later rows.
+        others = own_statistics(slots, is_filled, order[found[rows] - 1], given)
+        for column, shared in siblings.items():
+            changed = np.flatnonzero(others[COUNT, :, column] >= 0)
+            above = parents[found[rows[changed]]], column
+            center, spread = shared.lend(others[:, changed, column], centers[above], spreads[above])
+            with np.errstate(over="ignore"):
+                sample.values[rows[changed], column] = np.clip((given[changed, column] - center) / spread, -1e30, 1e30)
+        with np.errstate(over="ignore"):
+            fitting.profile, fitting.magnitudes = Profile.of(sample.values), np.abs(centers / spreads).max(axis=0)
+        return replace(stage, profile=fitting.profile, lone_share=float((sizes[found] == 1).mean()))
 
     @property
     def fields(self) -> Sequence[Field]:
