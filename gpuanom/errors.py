@@ -9,6 +9,10 @@ class InputError(GpuanomError, ValueError):
     """A table, a column or an option cannot be used, or storage cannot be read."""
 
 
+class NoRowsError(InputError):
+    """The input can be read, but it has no rows, or none that `where` keeps."""
+
+
 class ModelFileError(GpuanomError, ValueError):
     """A model file is damaged, is not gpuanom's, or is from a later release."""
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from typer import BadParameter
 
 from gpuanom.cli.flags import with_flags
+from gpuanom.errors import NoRowsError
 
 if TYPE_CHECKING:
     from gpuanom.jobs.score import ScoreResult
@@ -17,8 +18,6 @@ _DRIFT = "drift"
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _LIMIT = re.compile(r"(rows|flagged|unscored)([<>]=?)(?:(\d{1,18})|(\d{1,3}(?:\.\d{1,18})?|\.\d{1,18})%)", re.ASCII)
 _COLUMNS_NAMED = 10
-# How the errors begin that say that an input can be read, but has no rows to score.
-_NO_ROWS = re.compile(r"There are no rows in |No row matches `where` |No row of .* matches `where`\.$")
 
 
 class Condition(NamedTuple):
@@ -44,7 +43,7 @@ class Condition(NamedTuple):
 
     def failure_without_rows(self, error: Exception) -> str | None:
         """Why a job that stopped with `error` meets this condition, or None if it does not."""
-        if self.figure == "rows" and _NO_ROWS.match(str(error)) and _COMPARISONS[self.comparison](0, self.limit):
+        if self.figure == "rows" and isinstance(error, NoRowsError) and _COMPARISONS[self.comparison](0, self.limit):
             return f"The number of rows is 0, so nothing was scored. {with_flags(str(error))}"
         return None
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuanom.core.sampling import Population, keys
-from gpuanom.errors import InputError
+from gpuanom.errors import NoRowsError
 from gpuanom.jobs.executors.threads import Executor, heartbeat
 from gpuanom.sources.dataset import Dataset, Piece
 from gpuanom.sources.reading import Batch, Reader, as_chunks
@@ -35,7 +35,7 @@ def sample_rows(
         groups = dataset.row_groups  # a narrow `where`: the rows may be anywhere
         counts = _kept_counts(reader, groups, executor)
     if not (total := int(counts.sum())):
-        raise InputError(f"No row of {dataset.listing.inputs[0]} matches `where`.")
+        raise NoRowsError(f"No row of {dataset.listing.inputs[0]} matches `where`.")
     positions = sample_positions(total, size, seed)
     starts = np.cumsum(counts) - counts
     parts = np.split(positions, np.searchsorted(positions, starts[1:]))

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from gpuanom.core.names import match_name
 from gpuanom.core.threads import thread_count
-from gpuanom.errors import InputError
+from gpuanom.errors import InputError, NoRowsError
 from gpuanom.inputs.arrow import is_number
 from gpuanom.sources.listing import Inputs, Listing, Request, Snapshot, SourceFile
 from gpuanom.sources.registry import open_source
@@ -75,7 +75,7 @@ def open_dataset(
     row_groups = list(chain.from_iterable(pieces))
     if not row_groups:
         what = f"No row matches `where` {where!r} in" if where else "There are no rows in"
-        raise InputError(f"{what} {', '.join(map(str, listing.inputs))}.")
+        raise NoRowsError(f"{what} {', '.join(map(str, listing.inputs))}.")
     columns = unify(Counter(own[0].layout for own in pieces))
     for name, column in columns.items():
         if column.is_mixed:

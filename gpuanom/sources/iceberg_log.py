@@ -28,7 +28,7 @@ from pyiceberg.types import PrimitiveType
 
 from gpuanom.core.storage import Location
 from gpuanom.core.threads import parallel_map
-from gpuanom.errors import InputError
+from gpuanom.errors import InputError, NoRowsError
 from gpuanom.inputs.arrow import is_number, is_text
 from gpuanom.sources.listing import Snapshot
 from gpuanom.sources.projection import FIELD_ID, STORED_NAMES, plain_type, with_fields
@@ -62,7 +62,7 @@ class IcebergLog(FileIO):
 
     def read(self) -> Log:
         if self._snapshot is None:
-            raise InputError(f"There are no rows in {self._table.root}.")
+            raise NoRowsError(f"There are no rows in {self._table.root}.")
         manifests = read_manifest_list(self.new_input(self._snapshot.manifest_list))
         entries = [
             entry for own in parallel_map(lambda own: own.fetch_manifest_entry(self), manifests) for entry in own

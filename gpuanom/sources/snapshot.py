@@ -95,7 +95,7 @@ class SnapshotSource(ParquetSource):
         parts = [_Part(path, log) for path in table.parts]
         files = [(file, live) for file, live in files if any(part.holds(file, live) for part in parts)]
         if not files:
-            raise InputError(f"There are no rows in {', '.join(map(str, request.locations))}.")
+            raise NoRowsError(f"There are no rows in {', '.join(map(str, request.locations))}.")
         files.sort(key=lambda own: (natural_key(own[0].folder), own[1].age, natural_key(own[0].name)))
         listing = Listing([file for file, _ in files], {}, request.locations, log.snapshot)
         return cls(log, {file.name: live for file, live in files}), listing
