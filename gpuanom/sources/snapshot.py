@@ -15,7 +15,7 @@ import pyarrow as pa
 from fsspec.core import strip_protocol
 
 from gpuanom.core.storage import Location
-from gpuanom.errors import GpuanomError, InputError
+from gpuanom.errors import GpuanomError, InputError, NoRowsError
 from gpuanom.inputs.arrow import is_number, is_text
 from gpuanom.sources.listing import Listing, Request, Snapshot, SourceFile, natural_key, partition_of
 from gpuanom.sources.parquet import ParquetSource
