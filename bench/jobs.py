@@ -62,7 +62,8 @@ def _require_complete(lake: Lake, result: ScoreResult, is_ranked: bool) -> None:
 def score(work: Workload, scratch: Scratch, client: Any = None) -> Run:
     """With a fitted model and no report. The workload's `top`, `write` and `by` are the job's."""
     lake, (output, clear) = lake_of(work, scratch), output_folder(scratch)
-    model, write = table_model(lake, work.detector, work.device, work.param("by", None)), work.param("write", "all")
+    chosen = replace(lake, columns=None) if work.param("columns", None) == "default" else lake
+    model, write = table_model(chosen, work.detector, work.device, work.param("by", None)), work.param("write", "all")
     options = {"model": model, "top": work.param("top", 200), "write": write, "report": False}
     options |= {"cluster": "none"} if client is None else {"client": client}
     return Run(
