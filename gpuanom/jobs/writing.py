@@ -90,8 +90,8 @@ def write_scores(tables: Iterable[pa.Table], schema: pa.Schema, target: Any) -> 
     carried = schema.names[len(_SCORE_FIELDS) :]
     options = {
         "use_dictionary": ["source_file", *carried],
-        "column_encoding": {"source_row": "DELTA_BINARY_PACKED"},
-        "compression": dict.fromkeys(["missing_count", *carried], "snappy"),  # Scores do not compress.
+        "column_encoding": dict.fromkeys(("source_row", "missing_count"), "DELTA_BINARY_PACKED"),
+        "compression": dict.fromkeys(carried, "snappy") or "none",  # Scores do not compress.
         "write_statistics": carried,
         "write_batch_size": 1 << 14,
     }

@@ -89,7 +89,8 @@ class Columns:
                 if pa.types.is_nested(values.type):
                     raise InputError(f"Column {self.categories[index].name!r} holds {values.type}, not categories.")
                 codes[index, own] = self.levels[index].codes(values)
-                missing[own] += codes[index, own] == MISSING_CODE
+                if (is_missing := codes[index, own] == MISSING_CODE).any():
+                    missing[own] += is_missing
         if numbers is None:
             return EncodedRows(self.number_matrix(chunks, device, missing), codes, missing)
         return EncodedRows(numbers, codes, device.put(missing) + device.xp.isnan(numbers).sum(axis=1))
