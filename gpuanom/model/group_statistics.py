@@ -47,7 +47,7 @@ class Siblings:
     def of(cls, own: np.ndarray, parent_spreads: np.ndarray) -> Self:
         spreads, counts = own[_SPREAD], own[COUNT]
         telling = counts >= (_FEWEST_TELLING_ROWS if (counts >= _FEWEST_TELLING_ROWS).any() else 2)
-        varying = (spreads / parent_spreads)[telling & (spreads > 0)]
+        varying = _ratio(spreads, parent_spreads)[telling & (spreads > 0)]
         typical, count = float(np.median(varying)) if len(varying) else 1.0, np.count_nonzero(telling)
         return cls(typical, bool(len(varying) < count / 10), bool(_has_far_values(own).sum() > count / 4))
 
@@ -59,7 +59,7 @@ class Siblings:
         (medians, spreads, inner_spreads, counts), typical = own, self.typical
         if not self.has_far_values:
             spreads = np.where(_has_far_values(own) & (spreads / parent_spreads > 10 * typical), inner_spreads, spreads)
-        relative, evidence = spreads / parent_spreads, np.maximum(counts - 1, 0)
+        relative, evidence = _ratio(spreads, parent_spreads), np.maximum(counts - 1, 0)
         floored = np.maximum(relative, typical * np.exp(-np.minimum(counts, 200) / 4))
         blended = np.exp((evidence * np.log(floored) + _PRIOR_ROWS * np.log(typical)) / (evidence + _PRIOR_ROWS))
         # A constant group has no spread of its own to judge a change by, and a wide group must not be narrowed.
@@ -68,16 +68,21 @@ class Siblings:
         relative = np.where(spreads > 0, np.where(is_wide, relative, blended), typical)
 
         # The median moves towards the parent's centre as far as its uncertainty outweighs the differences among groups.
-        offsets = np.where(counts > 0, (medians - parent_centers) / parent_spreads, 0)
+        offsets = np.where(counts > 0, np.clip((medians - parent_centers) / parent_spreads, -1e100, 1e100), 0)
         is_exact = (spreads == 0) & (self.is_fixed | (counts >= _FEWEST_TELLING_ROWS))
-        uncertainty = ~is_exact * _MEDIAN_VARIANCE * np.minimum(relative, 1e100) ** 2 / np.maximum(counts, 1)
-        own_distance = np.where(counts >= 3, np.minimum(np.abs(offsets), 1e100) ** 2, 0)
+        uncertainty = ~is_exact * _MEDIAN_VARIANCE * relative**2 / np.maximum(counts, 1)
+        own_distance = np.where(counts >= 3, offsets**2, 0)
         between = np.maximum(1 - min(typical, 1) ** 2, own_distance)
         borrowed = np.where(counts > 0, uncertainty / np.maximum(between + uncertainty, 1e-300), 1)
         centers = np.where(borrowed == 1, parent_centers, medians - borrowed * offsets * parent_spreads)
         # A new row is also off by the error in its group's centre.
         widening = np.sqrt(1 + _MEDIAN_VARIANCE * (1 - borrowed) / np.maximum(counts, 1))
         return centers, np.clip(np.where(counts > 0, relative * widening, 1) * parent_spreads, 1e-300, 1e300)
+
+
+def _ratio(spreads: np.ndarray, parent_spreads: np.ndarray) -> np.ndarray:
+    """Bounded, so that its square and its logarithm exist."""
+    return np.clip(spreads / parent_spreads, 1e-100, 1e100)
 
 
 def _has_far_values(own: np.ndarray) -> np.ndarray:

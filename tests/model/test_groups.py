@@ -199,3 +199,15 @@ def test_a_frame_is_scored_as_it_was_fitted_with_its_index_and_number_labels(rng
     model, plain = gpuanom.fit(frame, by="device"), frame.rename(columns=str).reset_index()
     scores = model.anomaly_score(frame)
     assert scores.index.equals(frame.index) and scores.tolist() == model.anomaly_score(plain).tolist()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_any_values_in_small_groups_get_finite_scores(rng):
+    for trial in range(150):
+        count = rng.choice([40, 400])
+        pool = rng.choice([0, 1, np.nan, np.inf, -np.inf, 1e308, -1e308, 1e-310, 7.5], rng.integers(2, 5))
+        frame = pd.DataFrame({"g": rng.integers(0, count // rng.choice([2, 3, 8]), count), "h": np.arange(count) % 2})
+        frame["a"], frame["b"] = rng.choice(pool, count), rng.normal(size=count)
+        model = gpuanom.fit(frame, by=["g", "h"][: 1 + trial % 2], columns=["a", "b"], params={"n_estimators": 5})
+        assert np.isfinite(model.groups.table).all() and np.isfinite(model.anomaly_score(frame)).all(), pool
+        assert np.isfinite(model.explain(frame).to_numpy()).all(), pool
