@@ -179,3 +179,12 @@ def test_the_recipe(nights, tmp_path):
         assert (done.returncode, done.stdout) == (status, ""), done.stderr
         assert json.loads((tmp_path / "scores" / f"{day}.json").read_text())["exit_status"] == status
         assert "Scoring: 0 of 1,000 rows" in done.stderr
+
+
+def test_skipped_empty_rows_of_a_csv_file_can_fail_a_night(ask, nights, tmp_path):
+    rows = trips(100, 1).to_pandas()
+    rows.reindex(range(200)).to_csv(tmp_path / "drop.csv", index=False)
+    with pytest.warns(UserWarning, match="Skipped 100 rows"):
+        answer = score(ask, nights, tmp_path / "drop.csv", tmp_path / "out", "--fail-on", "empty>49%,empty>50%")
+    assert (answer["rows"]["scored"], answer["rows"]["empty"], answer["exit_status"]) == (100, 100, 3)
+    assert [failure["condition"] for failure in answer["failures"]] == ["empty>49%"]

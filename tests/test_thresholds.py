@@ -112,3 +112,8 @@ def test_the_tail_guard_starts_at_the_fence(rng):
     new = center + fence(X[:, 0], center) * np.array([[0.999], [2]])
     guarded, plain = (IsolationForest(tail_guard=on, random_state=0).fit(X).anomaly_score(new) for on in (True, False))
     np.testing.assert_allclose(guarded, plain ** [1, 0.5], rtol=1e-6)
+
+
+def test_a_large_tie_at_the_top_is_explained(rng):
+    with pytest.warns(UserWarning, match="30% of the rows tie"):
+        assert 1 < flagging_threshold(np.repeat([1.0, 2.0], [700, 300]), 0.001) < 2

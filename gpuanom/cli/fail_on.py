@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 _DRIFT = "drift"
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_LIMIT = re.compile(r"(rows|flagged|unscored)([<>]=?)(?:(\d{1,18})|(\d{1,3}(?:\.\d{1,18})?|\.\d{1,18})%)", re.ASCII)
+_LIMIT = re.compile(
+    r"(rows|flagged|unscored|empty)([<>]=?)(?:(\d{1,18})|(\d{1,3}(?:\.\d{1,18})?|\.\d{1,18})%)", re.ASCII
+)
 _COLUMNS_NAMED = 10
 
 
@@ -34,12 +36,13 @@ class Condition(NamedTuple):
             more = f" and {len(names) - _COLUMNS_NAMED:,} more" * (len(names) > _COLUMNS_NAMED)
             return f"These columns changed: {', '.join(names[:_COLUMNS_NAMED])}{more}." if names else None
         count = result.rows if self.figure == "rows" else result.manifest["rows"][self.figure]
-        share = Fraction(count, max(result.rows, 1))
+        total = result.rows + count * (self.figure == "empty")
+        share = Fraction(count, max(total, 1))
         if not _COMPARISONS[self.comparison](share if self.is_share else count, self.limit):
             return None
         if self.figure == "rows":
             return f"The number of rows is {count:,}."
-        return f"The number of {self.figure} rows is {count:,} of {result.rows:,} ({float(share):.2%})."
+        return f"The number of {self.figure} rows is {count:,} of {total:,} ({float(share):.2%})."
 
     def failure_without_rows(self, error: Exception) -> str | None:
         """Why a job that stopped with `error` meets this condition, or None if it does not."""
@@ -60,8 +63,8 @@ def _parse(text: str) -> Condition:
         return Condition(text, _DRIFT)
     if not (match := _LIMIT.fullmatch(text)):
         raise _bad(
-            f"{text!r} is not a condition. Write drift, or compare rows, flagged or unscored with a whole number or a "
-            "percentage, as in 'drift,flagged>3%,rows<500'. The quotes keep > and < from the shell."
+            f"{text!r} is not a condition. Write drift, or compare rows, flagged, unscored or empty with a whole "
+            "number or a percentage, as in 'drift,flagged>3%,rows<500'. The quotes keep > and < from the shell."
         )
     figure, comparison, count, percentage = match.groups()
     if percentage and figure == "rows":

@@ -23,7 +23,7 @@ def job_record(result: ScoreResult) -> Answer:
         "scores": result.scores,
         "report": str(result.folder / REPORT) if REPORT in manifest["files"] else None,
         "sources": manifest["sources"],
-        "rows": {"in_unseen_groups": 0} | manifest["rows"],  # Version 1 had no groups.
+        "rows": {"empty": 0, "in_unseen_groups": 0} | manifest["rows"],  # Older output lacks these.
         "flagged_share": result.flagged / max(result.rows, 1),
         "checks": result.checks,
         "top": leading_rows(result),

@@ -1,8 +1,11 @@
 """Quantiles and flagging thresholds, defined once so that arrays and Dask collections agree to the last bit."""
 
 import math
+import warnings
 
 import numpy as np
+
+_LARGE_TIE = 0.025  # A smaller block of tied rows may well be one repeated error.
 
 
 def neighbouring_ranks(count: int, fraction: float) -> tuple[int, int, float]:
@@ -61,7 +64,15 @@ def flags_tied_rows(contamination: float, below: float, tied: float, above: floa
     count = below + tied + above
     if tied <= 1 or not below or (above and tied > count / 2):
         return False
-    return above * (above + tied) < (contamination * count) ** 2
+    flags = above * (above + tied) < (contamination * count) ** 2
+    if flags and tied / count > max(_LARGE_TIE, 3 * contamination):
+        warnings.warn(
+            f"{tied / count:.0%} of the rows tie at the threshold, so all of them are flagged, although "
+            f"`contamination` is {contamination:g}. The columns may have too few different values to tell rows apart. "
+            "With a `contamination` of 0, only rows stranger than all of these are flagged.",
+            stacklevel=2,
+        )
+    return flags
 
 
 def halfway_below(score: float, next_lower: float) -> float:

@@ -19,7 +19,7 @@ from gpuanom.evaluation.labels import Label, read_labels
 from gpuanom.evaluation.metrics import measure
 from gpuanom.evaluation.results import Evaluation
 from gpuanom.evaluation.trials import Run, Trial
-from gpuanom.jobs.columns import Sample, read_sample
+from gpuanom.jobs.columns import Sample, needs_of, read_sample
 from gpuanom.jobs.executors.threads import Executor, limited_threads
 from gpuanom.jobs.groups import sample_groups
 from gpuanom.jobs.progress import Progress
@@ -121,7 +121,7 @@ def evaluate(
     )
     with limited_threads(threads, params), Progress.of(progress) as shown:
         shown.stage("Reading")
-        dataset = open_dataset(inputs, storage_options, where, may_resume=False)
+        dataset = open_dataset(inputs, storage_options, where, may_resume=False, needs=needs_of(shared))
         table = _Labelled.read(dataset, label, anomalous, shared, max_rows)
         shown.columns(table.sample.roles)
         trials = []

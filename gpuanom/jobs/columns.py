@@ -12,13 +12,14 @@ from gpuanom.inputs.arrow import is_moment, is_number, is_text
 from gpuanom.jobs.executors.threads import Executor
 from gpuanom.jobs.sample import sample_rows
 from gpuanom.model.columns import Columns
-from gpuanom.model.fields import as_numbers, leaves
-from gpuanom.model.group_keys import GroupKey
+from gpuanom.model.fields import as_numbers, in_fitted_types, leaves
+from gpuanom.model.group_keys import TIME_KEY, GroupKey
 from gpuanom.model.options import FitOptions
 from gpuanom.model.roles import HEAD_ROWS, Choice, is_scored
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, Piece
 from gpuanom.sources.reading import Reader
+from gpuanom.sources.source import Needs
 
 _REMEDY = "Fix the file, or leave the column out with `exclude` and fit again."
 
@@ -77,10 +78,13 @@ def find_columns(dataset: Dataset, model: TableModel) -> tuple[list[str], dict[s
     return inputs, {name: model.roles.get(name) or folded.get(name.casefold(), "not in the model") for name in names}
 
 
-def text_inputs(model: TableModel) -> list[str]:
-    """The columns that held text when the model was fitted, apart from those that it reads as numbers."""
+def needs_of(model: TableModel | FitOptions) -> Needs:
+    """What a saved model, or one that will be fitted with these options, needs of a source."""
+    if isinstance(model, FitOptions):
+        return Needs(clocks=[call[2] for call in map(TIME_KEY.fullmatch, as_names(model.by) or ()) if call])
     columns = model.columns
-    return [own.name for own in columns.schema if is_text(own.type) and own.name not in columns.from_text]
+    texts = [own.name for own in columns.schema if is_text(own.type) and own.name not in columns.from_text]
+    return Needs(texts, model.clocks)
 
 
 def feature_names(dataset: Dataset, model: TableModel) -> list[str]:
@@ -130,14 +134,16 @@ def _require_numbers(dataset: Dataset, columns: Columns) -> None:
         takes_times = not dataset.columns[name].is_number
         kinds = {layout: layout.type_of(name) or dataset.columns[name].type for layout in layouts}
         doubtful = {own for own, kind in kinds.items() if not (is_number(kind) or (takes_times and is_moment(kind)))}
+        is_boolean = any(own.name == field.name and own.type == pa.bool_() for own in columns.schema)
         for piece in dataset.row_groups if doubtful else ():
             if piece.layout in doubtful:
-                _require_numbers_in(dataset, piece, name)
+                _require_numbers_in(dataset, piece, name, {name: pa.bool_()} if is_boolean else {})
 
 
-def _require_numbers_in(dataset: Dataset, piece: Piece, name: str) -> None:
-    for batch in Reader.of(dataset, [name], filtered=False).batches([piece]):
-        (values,) = batch.features
+def _require_numbers_in(dataset: Dataset, piece: Piece, name: str, fitted: dict[str, pa.DataType]) -> None:
+    reader = Reader.of(dataset, [name], filtered=False)
+    for batch in reader.batches([piece]):
+        values = in_fitted_types(reader.chunk(batch), fitted, ())[0]
         try:
             if is_moment(values.type) and values.null_count < len(values):
                 raise InputError(f"Column {name!r} holds {values.type}, where other files hold numbers.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpuanom.errors import InputError
-from gpuanom.jobs.columns import read_sample
+from gpuanom.jobs.columns import needs_of, read_sample
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
 from gpuanom.jobs.groups import sample_groups
 from gpuanom.model.options import FitOptions
@@ -96,7 +96,7 @@ def fit(
     with limited_threads(threads, options.params):
         if is_dask_frame(inputs):
             return _fit_dask_frame(inputs, where, options, device, client, cluster)
-        dataset = open_dataset(inputs, storage_options, where, may_resume=False)
+        dataset = open_dataset(inputs, storage_options, where, may_resume=False, needs=needs_of(options))
         with open_executor(client, cluster, device, dataset.n_rows) as executor:
             executor.require_access(dataset.row_groups[0].file.location)
             return fit_dataset(dataset, options, executor.fitting_device(device), executor)

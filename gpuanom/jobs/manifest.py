@@ -75,6 +75,7 @@ def describe_job(
             "written": flagged if only_flagged else scored,
             "flagged": flagged,
             "unscored": tally.total(columns.UNSCORED),
+            "empty": dataset.n_empty_rows,
             "in_unseen_groups": tally.rows_in_unseen_groups(model),
         },
         "model": describe_model(model),

@@ -19,7 +19,7 @@ from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
 from gpuanom.findings.labels import input_columns
 from gpuanom.jobs.checks import Check, check_columns
-from gpuanom.jobs.columns import feature_names, find_columns, text_inputs
+from gpuanom.jobs.columns import feature_names, find_columns, needs_of
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
 from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.folders import stored_columns
@@ -205,7 +205,7 @@ def score(
         raise InputError(f"`write` must be all or flagged, not {write!r}.")
     options = FitOptions.given(locals())
     fitting, loaded = FitOptions(**options), _saved_model(model, options, storage_options)
-    saved, as_text = (model_file.encode(loaded.to_state()), text_inputs(loaded)) if loaded else (None, [])
+    saved = model_file.encode(loaded.to_state()) if loaded else None
     if device == "cuda" and client is None and cluster in (None, "none", "auto"):
         choose_device(device)
     folder, seconds = Location.of(output, storage_options), Counter[str]()
@@ -213,7 +213,7 @@ def score(
         shown.stage("Reading footers")
         with timed(seconds, "plan"):
             snapshot = None if overwrite else unfinished_snapshot(folder, where)
-            dataset = open_dataset(inputs, storage_options, where, snapshot=snapshot, text_columns=as_text)
+            dataset = open_dataset(inputs, storage_options, where, snapshot=snapshot, needs=needs_of(loaded or fitting))
             refuse_overlap(folder, dataset.listing)
             kept = _kept_columns(dataset, as_names(keep) or [])
         identity = {"gpuanom": __version__, "inputs": input_fingerprint(dataset), "where": where, "keep": kept}

@@ -1,6 +1,6 @@
 """The values that a model reads from a table: a column, a field of a struct, or one position of a list."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from gpuanom.model.keys import per_value
 # Commas count as thousands separators only where they cannot be decimal commas, as in 1,234.5 and 1,234,567.
 NUMBER_PATTERN = r"^\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+|,\d{3})|inf|infinity)\s*$"
 BLANK_PATTERN = r"^\s*(na|n/a|#n/a|nan|null|none|-|\?|)\s*$"
+_LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|t|f)$"
 
 
 class Field(NamedTuple):
@@ -60,8 +61,13 @@ def read_fields(chunk: pa.RecordBatch, fields: Sequence[Field]) -> list[pa.Array
     return arrays
 
 
-def in_fitted_types(chunk: pa.RecordBatch, fitted: Mapping[str, pa.DataType]) -> pa.RecordBatch:
-    """CSV, JSON, Dask and folder names turn dates, decimals and booleans into text, or back. This undoes that."""
+def in_fitted_types(
+    chunk: pa.RecordBatch, fitted: Mapping[str, pa.DataType], clocks: Collection[str]
+) -> pa.RecordBatch:
+    """CSV, JSON, Dask and folder names turn dates, decimals and booleans into text, or back. This undoes that.
+
+    Text in `clocks` that does not all convert is left for the group's key to read.
+    """
     for name, kind in fitted.items():
         if (index := chunk.schema.get_field_index(name)) < 0:
             continue
@@ -71,11 +77,32 @@ def in_fitted_types(chunk: pa.RecordBatch, fitted: Mapping[str, pa.DataType]) ->
                 f"Column {name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
                 "their local clock. Fit and score on the same kind of file."
             )
-        if pa.types.is_date(given) if is_text(kind) else is_text(given):
-            with suppress(pa.ArrowException):  # Text of another form keeps its own meaning.
-                plain = values.cast(pa.timestamp("ms") if pa.types.is_date(kind) else given)  # JSON adds a midnight
-                chunk = chunk.set_column(index, name, plain.cast(kind))
+        if is_text(kind) and pa.types.is_date(given):
+            chunk = chunk.set_column(index, name, values.cast(given).cast(kind))
+        elif is_text(given) and not is_text(kind) and not (name in clocks and pa.types.is_timestamp(kind)):
+            try:
+                chunk = chunk.set_column(index, name, _parsed(values.cast(given), kind))
+            except pa.ArrowException:
+                if name not in clocks:
+                    chunk = chunk.set_column(index, name, _parsed_where_possible(values, kind))
     return chunk
+
+
+def _parsed(texts: pa.Array, kind: pa.DataType) -> pa.Array:
+    if kind == pa.bool_():
+        texts = pc.replace_substring_regex(pc.replace_substring_regex(texts, "^t$", "1"), "^f$", "0")
+    return (texts.cast(pa.timestamp("ms")) if pa.types.is_date(kind) else texts).cast(kind)  # JSON adds a midnight
+
+
+def _parsed_where_possible(texts: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Text that has the same keys as the values that it spells. Text of another form keeps its own meaning."""
+    encoded = as_text(texts).dictionary_encode()
+    spellings = encoded.dictionary
+    candidates, parsed = np.flatnonzero(matches(spellings, _LIKE_A_VALUE)), np.full(len(spellings), None, object)
+    for at in candidates if is_number(kind) or is_moment(kind) else ():
+        with suppress(pa.ArrowException):
+            parsed[at] = str(plain_numbers(_parsed(spellings.slice(at, 1), kind))[0].as_py())
+    return pc.coalesce(pa.array(parsed, spellings.type), spellings).take(encoded.indices)
 
 
 def _struct_field(values: pa.Array, name: str, field: Field) -> pa.Array:

@@ -12,10 +12,12 @@ from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_text, stored_type
 from gpuanom.inputs.text import as_texts
+from gpuanom.model.clocks import on_clock
 from gpuanom.model.fields import Field, leaves, read_fields
 from gpuanom.model.keys import combine_keys, keys_of
 
 WHOLE_TABLE_KEY = 1
+TIME_KEY = re.compile(r"\s*(\w+)\(\s*(.+?)\s*\)\s*")
 
 _TIME_PARTS = {"hour": pc.hour, "weekday": pc.day_of_week, "month": pc.month}
 _WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
@@ -40,27 +42,26 @@ class GroupKey(NamedTuple):
             raise InputError(f"`by` cannot group by {self.name}, which holds {values.type}.")
         if not self.time_part or values.null_count == len(values):
             return values
+        moments = self.moments(values.cast(stored_type(values.type)))
         try:
-            return _TIME_PARTS[self.time_part](self.moments(values.cast(stored_type(values.type))))
+            return _TIME_PARTS[self.time_part](moments)
         except pa.ArrowException as error:
             raise InputError(f"`by` cannot take {self.name} of the {values.type} in that column: {error}") from error
 
     def moments(self, values: pa.Array) -> pa.Array:
-        if is_text(values.type):
-            # Text with an offset already shows the time on the local clock.
-            clock = pc.replace_substring_regex(values, r"(:\d\d(\.\d+)?)\s?(Z|[+-]\d\d(:?\d\d)?)$", r"\1")
-            has_offsets = self.zone and not clock.equals(values)
-            return values.cast(pa.timestamp("ns", self.zone)) if has_offsets else clock.cast(pa.timestamp("ns"))
-        if self.zone and getattr(values.type, "tz", None):
-            return values.cast(pa.timestamp(values.type.unit, self.zone))
-        return values
+        """The times on the clock that groups go by."""
+        try:
+            return on_clock(values, self.zone)
+        except pa.ArrowException as error:
+            advice = " Write dates as YYYY-MM-DD, since one such as 03/05/24 could be any of several days."
+            raise InputError(f"`by` cannot take {self.name}: {error}.{advice * is_text(values.type)}") from error
 
 
 def parse_keys(texts: Sequence[str], schema: pa.Schema) -> tuple[GroupKey, ...]:
     found = {field.name: (field, kind) for field, kind in leaves(schema)}
     keys = []
     for text in texts:
-        call = None if text in found else re.fullmatch(r"\s*(\w+)\(\s*(.+?)\s*\)\s*", text)
+        call = None if text in found else TIME_KEY.fullmatch(text)
         field, kind = found[match_name(call[2] if call else text, list(found), "`by`")]
         part = call[1].lower() if call else None
         if part and part not in _TIME_PARTS:

@@ -1,13 +1,15 @@
 """Category and group values as 64-bit keys, and finding them without making Python objects.
 
 Equal values get equal keys whatever their type, so 7, 7.0 and "7" are one value, and a model still applies when a
-later file stores a column differently. A missing value's key is 0.
+later file stores a column differently. A fraction has the key of its shortest text, so that a float32, a double and
+"0.1" agree. A missing value's key is 0.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numba import njit
 
 from gpuanom.core.compiling import loop
@@ -17,9 +19,9 @@ from gpuanom.inputs.arrow import is_moment, is_number, plain_numbers
 MISSING_KEY = np.uint64(0)
 ABSENT = -1
 
-_WHOLE, _FRACTIONAL = np.uint64(1), np.uint64(0x5851F42D4C957F2D)
+_WHOLE = np.uint64(1)
 _TRUE, _FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
-_MINUS, _ZERO = b"-0"
+_MINUS, _ZERO, _POINT = b"-0."
 
 
 def per_value(values: pa.Array, function: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
@@ -62,6 +64,19 @@ def _plain_keys(values: pa.Array) -> np.ndarray:
         keys = _text_keys(characters, ends)
     if values.null_count:
         keys[values.is_null().to_numpy(zero_copy_only=False)] = MISSING_KEY
+    return keys
+
+
+def _float_keys(values: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        wholes = values.astype(np.int64)
+        keys = _whole_keys(wholes)
+        if len(others := np.flatnonzero((wholes != values) | (values >= 2.0**63))):
+            encoded = pa.array(values[others]).dictionary_encode()
+            doubles = encoded.dictionary.to_numpy()
+            singles = doubles.astype(np.float32)
+            texts = pc.if_else(singles == doubles, *(pa.array(own).cast(pa.string()) for own in (singles, doubles)))
+            keys[others] = np.where(np.isnan(doubles), MISSING_KEY, _plain_keys(texts))[encoded.indices.to_numpy()]
     return keys
 
 
@@ -115,21 +130,12 @@ def _whole_keys(values: np.ndarray) -> np.ndarray:
 
 
 @njit(nogil=True, cache=True)
-def _float_keys(values: np.ndarray) -> np.ndarray:
-    out = np.empty(len(values), np.uint64)
-    for row, value in enumerate(values):
-        if value == np.floor(value) and abs(value) < 2.0**63:
-            out[row] = draw(_WHOLE, np.int64(value))
-        else:
-            out[row] = draw(_FRACTIONAL, np.float64(value).view(np.int64)) if value == value else np.uint64(0)
-    return out
-
-
-@njit(nogil=True, cache=True)
 def _text_keys(characters: np.ndarray, ends: np.ndarray) -> np.ndarray:
     out = np.empty(len(ends) - 1, np.uint64)
     for row in range(len(out)):
         start, stop = ends[row], ends[row + 1]
+        if stop - start > 2 and characters[stop - 2] == _POINT and characters[stop - 1] == _ZERO:
+            stop -= 2 * _is_digits(characters, start + (characters[start] == _MINUS), stop - 2)  # "7.0" is 7
         digits = start + (stop > start and characters[start] == _MINUS)
         # Only the usual spelling counts as a number, so "007" and "7" stay apart. Readers take month=07 for 7, though.
         is_whole = 0 < stop - digits <= 19 and (characters[digits] != _ZERO or (digits == start >= stop - 2))
@@ -146,6 +152,13 @@ def _text_keys(characters: np.ndarray, ends: np.ndarray) -> np.ndarray:
             is_whole, whole = lowered in (_TRUE, _FALSE) and digits == start, np.int64(lowered == _TRUE)
         out[row] = draw(_WHOLE, -whole if digits > start else whole) if is_whole else draw(hashed, stop - start)
     return out
+
+
+@njit(inline="always")
+def _is_digits(characters: np.ndarray, start: int, stop: int) -> bool:
+    while start < stop and _ZERO <= characters[start] <= _ZERO + 9:
+        start += 1
+    return start == stop
 
 
 @njit(inline="always")

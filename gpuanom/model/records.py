@@ -1,5 +1,6 @@
 """Rows that arrive as dictionaries of JSON-like values, as a web service receives them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypedDict
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_moment, is_number, is_text
+from gpuanom.inputs.arrow import is_number
 from gpuanom.model.columns import Columns
 
 Record = Mapping[str, Any]
@@ -38,6 +39,29 @@ def values_of(records: Sequence[Record], names: Sequence[str]) -> list[list[Any]
         return [[record[match_name(name, list(record), "The model")] for name in names] for record in records]
 
 
+def alike(records: Sequence[Record], names: Sequence[str]) -> Iterable[Sequence[int]]:
+    """The indices of records whose values have the same types.
+
+    Arrow infers one type for a whole list, which would let one row change how another is read.
+    """
+    if len(records) == 1:
+        return [[0]]
+    runs = defaultdict[tuple[object, ...], list[int]](list)
+    for index, values in enumerate(values_of(records, names)):
+        runs[tuple(map(_form, values))].append(index)
+    return runs.values()
+
+
+def _form(value: Any) -> object:
+    if type(value) in (float, int, type(None)):
+        return float
+    if isinstance(value, Mapping):
+        return tuple((name, _form(own)) for name, own in value.items())
+    if isinstance(value, list | tuple):
+        return frozenset(map(_form, value))
+    return type(value), str(getattr(value, "tzinfo", ""))
+
+
 def plain_matrix(records: Sequence[Record], columns: Columns) -> np.ndarray | None:
     """The number features without a detour through Arrow, which would cost more than scoring one row.
 
@@ -62,7 +86,10 @@ def record_chunk(records: Sequence[Record], names: Sequence[str], schema: pa.Sch
     """These columns of the records, where it matters in the types that `schema` gives them."""
     kinds = dict(zip(schema.names, schema.types, strict=True))
     columns = zip(*values_of(records, names), strict=True)
-    return pa.record_batch([_array(own, kinds.get(name)) for name, own in zip(names, columns, strict=True)], names)
+    try:
+        return pa.record_batch([_array(own, kinds.get(name)) for name, own in zip(names, columns, strict=True)], names)
+    except UnicodeError as error:
+        raise InputError(f"A row holds text that is not valid Unicode: {error}") from None
 
 
 def _array(values: Sequence[Any], fitted: pa.DataType | None) -> pa.Array:
@@ -73,10 +100,6 @@ def _array(values: Sequence[Any], fitted: pa.DataType | None) -> pa.Array:
         array = pa.array(values, from_pandas=True)  # for which NaN and NaT are missing
     except (pa.ArrowException, OverflowError):  # such as numbers in some rows and text in others
         array = pa.array(map(_as_text, values), pa.string())
-    if fitted is not None and is_moment(fitted) and is_text(array.type):
-        # A time without an offset is on the column's own clock, and a group key can read either form from text.
-        with suppress(pa.ArrowException):
-            return array.cast(fitted)
     return array.cast(fitted, safe=False) if fitted == pa.float32() and is_number(array.type) else array
 
 

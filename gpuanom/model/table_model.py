@@ -23,7 +23,7 @@ from gpuanom.detector.estimator import PublicClass
 from gpuanom.device import CPU, Device, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, is_dask
-from gpuanom.inputs.arrow import stored_type
+from gpuanom.inputs.arrow import is_moment, stored_type
 from gpuanom.inputs.frames import as_frame, like_frame
 from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
@@ -33,7 +33,7 @@ from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
 from gpuanom.model.profile import Profile
 from gpuanom.model.reasons import Reason, leading_reasons, number_features
-from gpuanom.model.records import Record, ScoredRow, as_records, plain_matrix, record_chunk
+from gpuanom.model.records import Record, ScoredRow, alike, as_records, plain_matrix, record_chunk
 from gpuanom.model.stages import STAGES
 from gpuanom.model.stages.base import Fitting, Stage
 from gpuanom.model.stages.detection import Detection, Member
@@ -117,6 +117,11 @@ class TableModel:
     def inputs(self) -> list[str]:
         """The table's columns that the model reads."""
         return _columns_of([*self.columns.numbers, *self._other_fields])
+
+    @cached_property
+    def clocks(self) -> list[str]:
+        """The columns whose hour, weekday or month is a group's key."""
+        return _columns_of([key.field for key in self.groups.keys if key.time_part] if self.groups else [])
 
     @property
     def detectors(self) -> list[Detector]:
@@ -247,23 +252,10 @@ class TableModel:
         >>> model.score_rows([{"load": None}, {"load": 900}])[1]["reasons"]  # doctest: +ELLIPSIS
         ['load = 900 (usually ...)']
         """
-        if not (rows := as_records(rows)):
-            return []
-        numbers, schema = plain_matrix(rows, self.columns), self.columns.schema
-        names = self.inputs if numbers is None else self._other_inputs
-        encoded = self.encode([record_chunk(rows, names, schema)] if names else [], CPU, numbers)
-        scores = self.score_batch(encoded, self.device_for(len(rows))).tolist()
-        flagged = [index for index, score in enumerate(scores) if score > self.threshold]
-        found = self.reasons(record_chunk([rows[index] for index in flagged], self.inputs, schema)) if flagged else []
-        reasons = {index: list(map(str, own)) for index, own in zip(flagged, found, strict=True)}
-        return [
-            {
-                "anomaly_score": None if math.isnan(score) else score,
-                "is_anomaly": index in reasons,
-                "reasons": reasons.get(index, []),
-            }
-            for index, score in enumerate(scores)
-        ]
+        records, scored = as_records(rows), dict[int, ScoredRow]()
+        for indices in alike(records, self.inputs):
+            scored.update(zip(indices, self._score_records([records[index] for index in indices]), strict=True))
+        return [scored[index] for index in range(len(records))]
 
     def save(self, path: str | PathLike[str], storage_options: dict[str, Any] | None = None) -> None:
         """Write the model to a file that `gpuanom.load` and `gpuanom.score` read.
@@ -286,7 +278,7 @@ class TableModel:
 
     def encode(self, chunks: Sequence[pa.RecordBatch], device: Device, numbers: Array | None = None) -> EncodedRows:
         """The host's part of scoring: from Arrow columns that are named `inputs` to arrays. See `Columns.encode`."""
-        chunks = [in_fitted_types(chunk, self._fitted_types) for chunk in chunks]
+        chunks = [in_fitted_types(chunk, self._fitted_types, self.clocks) for chunk in chunks]
         rows = self.columns.encode(chunks, device, numbers)
         rows.lookups = {stage.name: stage.look_up(chunks) for stage in self.stages if stage.fields}
         return rows
@@ -395,8 +387,26 @@ class TableModel:
         return {
             column.name: stored_type(column.type)
             for column in self.columns.schema
-            if (column.name in self._other_inputs or column.type == pa.bool_()) and not pa.types.is_nested(column.type)
+            if (column.name in self._other_inputs or column.type == pa.bool_() or is_moment(column.type))
+            and not pa.types.is_nested(column.type)
         }
+
+    def _score_records(self, rows: list[Record]) -> list[ScoredRow]:
+        numbers, schema = plain_matrix(rows, self.columns), self.columns.schema
+        names = self.inputs if numbers is None else self._other_inputs
+        encoded = self.encode([record_chunk(rows, names, schema)] if names else [], CPU, numbers)
+        scores = self.score_batch(encoded, self.device_for(len(rows))).tolist()
+        flagged = [index for index, score in enumerate(scores) if score > self.threshold]
+        found = self.reasons(record_chunk([rows[index] for index in flagged], self.inputs, schema)) if flagged else []
+        reasons = {index: list(map(str, own)) for index, own in zip(flagged, found, strict=True)}
+        return [
+            {
+                "anomaly_score": None if math.isnan(score) else score,
+                "is_anomaly": index in reasons,
+                "reasons": reasons.get(index, []),
+            }
+            for index, score in enumerate(scores)
+        ]
 
     def _apply(self, data: Any, method: str) -> Any:
         if (frame := data if is_dask(data) else as_frame(data)) is None:

@@ -15,10 +15,11 @@ from gpuanom.sources.conditions import Comparison
 from gpuanom.sources.csv_column import CsvColumn
 from gpuanom.sources.csv_file import CsvFile
 from gpuanom.sources.listing import Listing, Request, SourceFile
-from gpuanom.sources.source import Piece, RowGroup, Rows, Source
+from gpuanom.sources.source import Needs, Piece, RowGroup, Rows, Source
 
 _CSV_NAME = re.compile(r"\.(csv|tsv|tab|psv|txt)(\.(gz|zst|bz2|xz))?( \(\d+\))?$", re.IGNORECASE)
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d.*)?)?")
+_ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 _LOCAL_DATE = re.compile(r"(\d\d?[-/]\d\d?[-/]\d{2,4}|\d\d?\.\d\d?\.\d{4})( .*)?")
 
 
@@ -43,26 +44,30 @@ class CsvSource(Source):
     def prepare(self, file: SourceFile) -> SourceFile:
         return CsvFile.scan(file)
 
-    def reconcile(self, files: list[SourceFile], text_columns: Collection[str]) -> list[SourceFile]:
-        scanned, held_as_text = cast(list[CsvFile], files), {name.casefold() for name in text_columns}
+    def reconcile(self, files: list[SourceFile], needs: Needs) -> list[SourceFile]:
+        scanned, held_as_text = cast(list[CsvFile], files), {name.casefold() for name in needs.text}
         if gappy := [file for file in scanned if file.n_empty]:
             rows = plural(sum(file.n_empty for file in gappy), "row")
             others = f" and {plural(len(gappy) - 1, 'other file')}" * (len(gappy) > 1)
             warnings.warn(f"Skipped {rows} with no values in {gappy[0].location}{others}.", stacklevel=5)
         kinds: dict[str, set[pa.DataType]] = defaultdict(set)
+        zones: dict[str, set[str]] = defaultdict(set)
         for file in scanned:
             for name, column in file.columns.items():
                 kinds[name.casefold()].add(column.type)
+                zones[name.casefold()] |= column.zones
                 if column.holds_codes:
                     held_as_text.add(name.casefold())
+        # A timestamp has one zone, so only text keeps the clock of times whose offsets differ.
+        held_as_text |= {key for key in map(str.casefold, needs.clocks) if len(zones[key]) > 1}
 
         def agreed(key: str, column: CsvColumn) -> CsvColumn:
             # Many different numbers are no labels. They stay numbers, so that a job refuses the other file's text.
             if key in held_as_text or (pa.string() in kinds[key] and not column.has_many_numbers):
                 return column._replace(reading=None)
-            zones = {zone for kind in kinds[key] if (zone := getattr(kind, "tz", None))}
-            if column.reading and getattr(column.type, "tz", None) and len(zones) > 1:
-                return column._replace(reading=column.reading._replace(type=pa.timestamp("us", "UTC")))
+            if column.reading and column.zones:
+                zone = min(zones[key]) if len(zones[key]) == 1 else "UTC"
+                return column._replace(reading=column.reading._replace(type=pa.timestamp("us", zone)))
             return column
 
         return [
@@ -73,7 +78,14 @@ class CsvSource(Source):
     def require_comparable(self, file: SourceFile, name: str, comparison: Comparison) -> None:
         assert isinstance(file, CsvFile)
         column, value = file.columns[name], comparison.value
-        if column.reading or not column.non_iso_text or not isinstance(value, str) or "like" in comparison.test:
+        if column.reading or not isinstance(value, str) or "like" in comparison.test:
+            return
+        if column.zones and not (comparison.test in ("less", "greater_equal") and _ISO_DAY.fullmatch(value)):
+            raise InputError(
+                f"{file.location}: the times in the column {name!r} are read as text, to keep each one's local clock, "
+                f"so `where` can only choose whole days, as in {name} >= '2024-03-10' and {name} < '2024-03-11'."
+            )
+        if not column.non_iso_text:
             return
         is_ordered = comparison.test not in ("equal", "not_equal")
         if _ISO_DATE.fullmatch(value) or (is_ordered and _LOCAL_DATE.fullmatch(value)):
@@ -82,6 +94,9 @@ class CsvSource(Source):
                 f"read as text, because it is not certain which date a value such as {column.non_iso_text[:40]!r} "
                 "means. Write the file's dates as YYYY-MM-DD, or match their text with = or like."
             )
+
+    def empty_rows(self, file: SourceFile) -> int:
+        return cast(CsvFile, file).n_empty
 
     def describe(self, file: SourceFile) -> tuple[pa.Schema, list[RowGroup]]:
         assert isinstance(file, CsvFile)

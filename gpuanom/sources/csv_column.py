@@ -4,6 +4,7 @@ DuckDB chooses types from the first rows, and takes a column of numbers for text
 pass that counts the rows also checks every value, and a column that is not clearly numbers or text is marked.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -49,6 +50,7 @@ class CsvColumn(NamedTuple):
     holds_codes: bool  # digits that would not survive as numbers
     n_blank: int  # values that are empty and have no quotes
     non_iso_text: str | None  # a value that has digits and does not start like an ISO date
+    zones: frozenset[str]  # of its times, if some have an offset
 
     @property
     def type(self) -> pa.DataType:
@@ -77,18 +79,16 @@ class ColumnCheck:
             "float": _Reading(pa.float64(), f"if(contains({raw}, '_'), null, try_cast({value} as DOUBLE))"),
         }
         if kind in _TIME_TYPES and (layout := dialect.time_formats.get(kind)) and not layout.startswith("%Y-%m"):
-            swapped = layout.replace("%d", "\0").replace("%m", "%d").replace("\0", "%m")
-            for key, own in {"time": layout, "swapped": swapped}.items():
-                if key == "time" or not layout.startswith("%Y"):
-                    sql = f"try_strptime({value}, {sql_literal(own)})::{kind}"
-                    self._readings[key] = _Reading(_TIME_TYPES[kind], sql)
+            for own in _orders(layout):
+                self._readings[own] = _Reading(_TIME_TYPES[kind], f"try_strptime({value}, {sql_literal(own)})::{kind}")
         elif kind in _TIME_TYPES:
             # A time of day or a zone may first appear far down the file, and a narrower cast would drop it.
             for own in [kind] if kind == "TIME" else [own for own in _TIME_PATTERNS if own >= kind]:
                 sql = _if_matches(value, _TIME_PATTERNS.get(own, ".*"), f"try_cast({value} as {own})")
                 self._readings[own] = _Reading(_TIME_TYPES[own], sql)
         else:
-            self._readings["boolean"] = _Reading(pa.bool_(), _if_matches(value, "(?i)true|false", f"{value}::BOOLEAN"))
+            sql = _if_matches(value, "(?i:true|false)|t|f", f"{value}::BOOLEAN")  # PostgreSQL writes t and f
+            self._readings["boolean"] = _Reading(pa.bool_(), sql)
 
     def add_separator_readings(self) -> None:
         value = self._value
@@ -147,23 +147,25 @@ class ColumnCheck:
         doubt = None if reading else self._doubt(reader)
         digits = found["distinct_numbers"] > _MOST_LABELS, self._holds_codes
         markers = [text for text in found["markers"] or () if text]
-        return CsvColumn(self.raw, reading, doubt, markers, *digits, found["blank"], found["non_iso"])
+        has_zones = reading and getattr(reading.type, "tz", None)
+        zones = frozenset(_zone(own) for own in found["offsets"] if own is not None) if has_zones else frozenset[str]()
+        return CsvColumn(self.raw, reading, doubt, markers, *digits, found["blank"], found["non_iso"], zones)
 
     def _choose(self, has_commas: bool, has_points: bool) -> _Reading | None:
         """None for text."""
         fitting = self.fitting
         if not self.found["values"]:
             return _Reading(pa.null(), "null")
-        if not fitting or self._holds_codes or {"time", "swapped"} <= set(fitting):
+        if not fitting or self._holds_codes or sum("%" in key for key in fitting) > 1:  # several orders of a date
             return None
+        if fitting == ["boolean"] and self.found["first"] == "f" and self.found["distinct"] == 1:
+            return None  # It may as well stand for female.
         # Spreadsheets write semicolons between values where the comma is the decimal mark.
         may_have_commas = has_commas or (self._dialect.options["delim"] == ";" and not has_points)
         if fitting[0] == "float" and "comma" in fitting and may_have_commas:
             return None  # 1.234 may be a thousand here
         if fitting[:2] == ["point", "comma"]:  # 1,234
             return self._readings["comma"] if has_commas else None
-        if fitting[0] == "TIMESTAMP WITH TIME ZONE":
-            return self._readings[fitting[0]]._replace(type=pa.timestamp("us", _zone(self.found["offsets"])))
         return self._readings[fitting[0]]
 
     def _doubt(self, reader: CsvReader) -> str | None:
@@ -182,11 +184,19 @@ class ColumnCheck:
         return f"{reader.file.location}{place}: the column {self.name!r} holds numbers, and also {text}, {problem}."
 
 
-def _zone(offsets: list[str | None]) -> str:
-    """The offset that all values have, or else UTC."""
-    digits = {offset.replace(":", "").ljust(5, "0") for offset in offsets if offset is not None}
-    only = digits.pop() if len(digits) == 1 else "0"
-    return f"{only[:3]}:{only[3:]}" if int(only) else "UTC"
+def _orders(layout: str) -> list[str]:
+    """A date's format, and the other usual orders of its day, month and year that the same text could be in."""
+    parts = re.fullmatch(r"%([dmyY])(\W)%([dm])\W%([dmyY])(.*)", layout)
+    if not parts or parts[1] == "Y":
+        return [layout]
+    orders = ["dmY", "mdY"] if parts[4] == "Y" else ["dmy", "mdy", "ymd"]
+    return [parts[2].join(f"%{letter}" for letter in order) + parts[5] for order in orders]
+
+
+def _zone(offset: str) -> str:
+    """Arrow's name for an offset such as +09 or -0330. Without one, the zone is UTC."""
+    digits = offset.replace(":", "").ljust(5, "0")
+    return f"{digits[:3]}:{digits[3:]}" if offset else "UTC"
 
 
 def _unless_in(sql: str, texts: list[str]) -> str:

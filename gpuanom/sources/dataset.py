@@ -18,7 +18,7 @@ from gpuanom.inputs.arrow import is_number
 from gpuanom.sources.listing import Inputs, Listing, Request, Snapshot, SourceFile
 from gpuanom.sources.registry import open_source
 from gpuanom.sources.schema import Column, Layout, common_type, pandas_index, unify
-from gpuanom.sources.source import Piece, RowGroup, Source
+from gpuanom.sources.source import Needs, Piece, RowGroup, Source
 from gpuanom.sources.where import Condition, parse_where
 
 # Describing a local file is interpreter work, which more threads would only compete for. A remote one is waiting.
@@ -40,6 +40,11 @@ class Dataset:
         """The number of rows to read, before `where` is applied to each row."""
         return sum(piece.n_rows for piece in self.row_groups)
 
+    @property
+    def n_empty_rows(self) -> int:
+        """The number of rows in those files that are skipped because they hold nothing."""
+        return sum(map(self.source.empty_rows, {piece.file_index: piece.file for piece in self.row_groups}.values()))
+
     def match(self, wanted: str, asked_by: str) -> str:
         return match_name(wanted, list(self.columns), asked_by)
 
@@ -58,12 +63,9 @@ def open_dataset(
     *,
     may_resume: bool = True,
     snapshot: Snapshot | None = None,
-    text_columns: Collection[str] = (),
+    needs: Needs | None = None,
 ) -> Dataset:
-    """A table is read at `snapshot` if that is one of its own, and otherwise as it is now.
-
-    A format that stores no types reads `text_columns` as text, whatever their values look like.
-    """
+    """A table is read at `snapshot` if that is one of its own, and otherwise as it is now."""
     source, listing = open_source(Request(inputs, storage_options, may_resume, snapshot))
     condition = None if where is None else parse_where(where)
     keys = source.partition_columns(listing.files)
@@ -71,7 +73,7 @@ def open_dataset(
     file_rows, pieces = planner.plan(listing.files)
     if planner.overridden_keys and None in file_rows:  # Those keys may have ruled out files that hold matching rows.
         file_rows, pieces = planner.plan(listing.files)
-    pieces = planner.reconciled(pieces, text_columns)
+    pieces = planner.reconciled(pieces, needs or Needs())
     row_groups = list(chain.from_iterable(pieces))
     if not row_groups:
         what = f"No row matches `where` {where!r} in" if where else "There are no rows in"
@@ -136,10 +138,10 @@ class _Planner:
             self._describe(0, self._source.prepare(files[0]))  # to learn whether the folders' keys can be trusted
         return file_rows, pieces
 
-    def reconciled(self, pieces: Sequence[list[Piece]], text_columns: Collection[str]) -> list[list[Piece]]:
+    def reconciled(self, pieces: Sequence[list[Piece]], needs: Needs) -> list[list[Piece]]:
         """The row groups of each file that has some, described again if the source has changed the file's types."""
         pieces = [own for own in pieces if own]
-        files = self._source.reconcile([own[0].file for own in pieces], text_columns)
+        files = self._source.reconcile([own[0].file for own in pieces], needs)
         return [
             own if file is own[0].file else self._describe(own[0].file_index, file)[1]
             for own, file in zip(pieces, files, strict=True)

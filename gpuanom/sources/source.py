@@ -44,6 +44,13 @@ class Rows(NamedTuple):
     columns: dict[str, pa.Array]
 
 
+class Needs(NamedTuple):
+    """What a model needs of some columns, for a format that stores no types."""
+
+    text: Collection[str] = ()  # to be read as text, whatever their values look like
+    clocks: Collection[str] = ()  # times that must keep the hour and the day that were written
+
+
 class Source(ABC):
     """Lists, describes and reads one kind of table.
 
@@ -67,15 +74,16 @@ class Source(ABC):
         """The file as `describe` and `read` get it. Work here is skipped for a partition that `where` rules out."""
         return file
 
-    def reconcile(self, files: list[SourceFile], text_columns: Collection[str]) -> list[SourceFile]:
-        """The prepared files, where a format that stores no types has made its choices of them agree.
-
-        `text_columns` are the columns that a saved model holds as text.
-        """
+    def reconcile(self, files: list[SourceFile], needs: Needs) -> list[SourceFile]:
+        """The prepared files, where a format that stores no types has made its choices of them agree."""
         return files
 
     def require_comparable(self, file: SourceFile, name: str, comparison: Comparison) -> None:  # noqa: B027
         """Stop if `comparison` would pick the wrong rows, because of how the file's column `name` is read."""
+
+    def empty_rows(self, file: SourceFile) -> int:
+        """The number of rows without any value that `read` skips in a prepared file."""
+        return 0
 
     @abstractmethod
     def describe(self, file: SourceFile) -> tuple[pa.Schema, list[RowGroup]]:

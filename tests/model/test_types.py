@@ -1,0 +1,124 @@
+"""The same values give the same scores, whatever type a later file or request gives them."""
+
+import datetime
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import gpuanom
+from gpuanom.errors import InputError
+from gpuanom.model.keys import keys_of
+
+
+def readings(start, stop, zone="America/New_York"):
+    times = pd.Series(pd.date_range(start, stop, freq="5min", tz=zone, inclusive="left"))
+    return pd.DataFrame({"ts": times, "load": 10.0 * times.dt.hour + np.random.default_rng(0).normal(size=len(times))})
+
+
+def scores_of(source, model, folder, **options):
+    result = gpuanom.score(source, folder / "out", model=model, overwrite=True, report=False, **options)
+    return pd.read_parquet(result.scores)["anomaly_score"].to_numpy()
+
+
+def as_csv(frame, path, **options):
+    frame.to_csv(path, index=False, **options)
+    return path
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Europe/London"])
+@pytest.mark.parametrize(("start", "stop"), [("2024-02-01", "2024-02-20"), ("2024-03-01", "2024-04-05")])
+def test_csv_times_keep_their_hour_through_daylight_saving(tmp_path, zone, start, stop):
+    fitted = readings(start, stop, zone)
+    from_csv = gpuanom.fit(as_csv(fitted, tmp_path / "fitted.csv"), by="hour(ts)")
+    clean = gpuanom.fit(fitted, by="hour(ts)")
+    naive = gpuanom.fit(fitted.assign(ts=fitted["ts"].dt.tz_localize(None)), by="hour(ts)")
+    for later in (readings("2024-03-09", "2024-04-02", zone), readings("2024-07-01", "2024-07-02", zone)):
+        expected, file = clean.anomaly_score(later), as_csv(later, tmp_path / "later.csv")
+        assert (expected > clean.threshold).mean() < 0.05
+        for model in (from_csv, clean, naive):
+            np.testing.assert_allclose(scores_of(file, model, tmp_path), expected, 1e-6)
+        np.testing.assert_allclose(from_csv.anomaly_score(later), expected, 1e-6)
+
+
+def test_times_from_a_distant_zone_or_in_utc_are_converted_to_the_fitted_offset(tmp_path):
+    frame = readings("2024-02-01", "2024-02-10", "Europe/Berlin")
+    model = gpuanom.fit(as_csv(frame, tmp_path / "a.csv"), by="hour(ts)")
+    in_utc = frame["ts"].dt.tz_convert("UTC")
+    for times in (in_utc, in_utc.dt.tz_convert("Asia/Tokyo"), in_utc.dt.strftime("%Y-%m-%dT%H:%M:%SZ")):
+        np.testing.assert_array_equal(model.anomaly_score(frame.assign(ts=times)), model.anomaly_score(frame))
+
+
+def test_where_picks_whole_local_days_of_times_with_several_offsets(tmp_path):
+    file = as_csv(readings("2024-03-08", "2024-03-13"), tmp_path / "a.csv")
+    model = gpuanom.fit(file, by="hour(ts)")
+    assert len(scores_of(file, model, tmp_path, where="ts >= '2024-03-10' and ts < '2024-03-11'")) == 23 * 12
+    with pytest.raises(InputError, match="whole days"):
+        scores_of(file, model, tmp_path, where="ts >= '2024-03-10T05:00:00Z'")
+
+
+@pytest.mark.parametrize("layout", ["%d/%m/%y", "%d.%m.%y", "%d-%m-%y", "%m/%d/%y", "%m/%d/%Y"])
+def test_dates_that_fit_several_orders_are_never_guessed(tmp_path, layout):
+    days = pd.DataFrame({"day": pd.date_range("2024-03-01", "2024-03-12").repeat(20), "sales": np.arange(240.0) % 7})
+    file = as_csv(days, tmp_path / "a.csv", date_format=layout)
+    with pytest.raises(InputError, match="not certain which date"):
+        gpuanom.fit(file, where="day >= '2024-03-05'")
+    with pytest.raises(InputError, match=r"weekday\(day\).*YYYY-MM-DD"):
+        gpuanom.fit(file, by="weekday(day)")
+
+
+def test_dates_that_fit_one_order_are_read(tmp_path):
+    days = pd.DataFrame({"day": pd.date_range("2024-03-01", "2024-03-30").repeat(10), "sales": np.arange(300.0) % 7})
+    for layout in ("%m/%d/%y", "%d/%m/%Y"):
+        file = as_csv(days, tmp_path / "a.csv", date_format=layout)
+        assert gpuanom.fit(file, where="day >= '2024-03-15'").sample_rows == 160
+
+
+def test_equal_numbers_have_one_key_and_other_spellings_do_not():
+    texts = ["0.1", "-2.5", "7.0", "1234.567", None]
+    numbers = [None if text is None else float(text) for text in texts]
+    forms = [pa.array(numbers, kind) for kind in (pa.float32(), pa.float64())]
+    forms += [forms[0].cast(pa.float64()), pa.array([text and Decimal(text) for text in texts])]
+    for form in forms:
+        np.testing.assert_array_equal(keys_of(form), keys_of(pa.array(texts)))
+    assert len(set(keys_of(pa.array(["1.1", "1.10", "v1", "v1.0", "1.1.0", ".0", "-.0", ""])))) == 8
+    assert len(set(keys_of(pa.array([0.1, np.nextafter(0.1, 1), np.inf, -np.inf, 2.0**63, -(2.0**63), np.nan])))) == 7
+
+
+@pytest.mark.parametrize("option", ["by", "categorical"])
+def test_a_float32_key_matches_the_same_table_as_csv(tmp_path, rng, option):
+    dose = rng.choice(np.float32([0.1, 0.2, 0.3]), 2000)
+    frame = pd.DataFrame({"dose": dose, "level": 1000 * dose + rng.normal(size=2000)})
+    model = gpuanom.fit(frame, **{option: "dose"})
+    np.testing.assert_allclose(
+        scores_of(as_csv(frame, tmp_path / "a.csv"), model, tmp_path), model.anomaly_score(frame)
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "ok"}, {"categorical": "ok"}])
+def test_postgresql_booleans_are_booleans(tmp_path, rng, options):
+    frame = pd.DataFrame({"ok": rng.random(1000) < 0.7, "load": rng.normal(size=1000)})
+    letters = frame.assign(ok=frame["ok"].map({True: "t", False: "f"}))
+    model = gpuanom.fit(as_csv(letters, tmp_path / "a.csv"), **options)
+    expected = gpuanom.fit(frame, **options).anomaly_score(frame)
+    np.testing.assert_allclose(model.anomaly_score(frame), expected)
+    only_false = as_csv(letters[~frame["ok"]], tmp_path / "b.csv")
+    np.testing.assert_allclose(scores_of(only_false, model, tmp_path), expected[~frame["ok"]])
+
+
+def test_one_row_does_not_change_how_another_is_read(rng):
+    frame = readings("2024-03-01", "2024-03-09")
+    days = [datetime.date(2024, 1, 1), datetime.date(2024, 1, 2)]
+    frame = frame.assign(dose=rng.choice([0.5, 1.5], len(frame)), lot=rng.choice(days, len(frame)))
+    model = gpuanom.fit(frame, by="hour(ts)", categorical=["dose", "lot"])
+    usual = {"ts": datetime.datetime(2024, 3, 5, 10), "load": 100, "dose": 1.5, "lot": days[0]}
+    times = datetime.datetime(2024, 3, 5, 15, tzinfo=datetime.UTC), "2024-03-05T10:00:00", "2024-03-05T15:00:00Z"
+    same = [usual, *(usual | {"ts": time} for time in times), usual | {"dose": "1.50", "lot": "2024-01-01"}]
+    rows = [*same, usual | {"dose": "n/a", "lot": "unknown"}, usual | {"dose": True, "ts": None}]
+    together = model.score_rows(rows)
+    assert together == [model.score_rows([row])[0] for row in rows]
+    assert together[: len(same)] == [together[0]] * len(same) and not together[0]["is_anomaly"]
+    with pytest.raises(InputError, match="Unicode"):
+        model.score_rows([usual | {"lot": "\ud800"}])
