@@ -10,8 +10,8 @@ from numba.extending import intrinsic, models, register_model
 
 from gpuanom.device.vectors import HAS_AVX512, broadcast
 
-# The words in a register, and the registers in a value. Two values and a few constants must fit in the processor.
-_WIDTH, _REGISTERS = (16, 12) if HAS_AVX512 else (8, 6)
+# The words in a register, and the registers in a value. With AVX2, one value and a few constants fill the processor.
+_WIDTH, _REGISTERS = 16 if HAS_AVX512 else 8, 12
 LANES = _WIDTH * _REGISTERS
 
 _WORDS, _FLOATS = ir.VectorType(ir.IntType(32), _WIDTH), ir.VectorType(ir.FloatType(), _WIDTH)
@@ -96,14 +96,24 @@ def multiply_add(context: Any, weight: Any, values: Any, total: Any) -> Any:
 
 @intrinsic
 def branch(context: Any, values: Any, cut: Any, left: Any, right: Any) -> Any:
-    """`right` where `values` are above `cut`, both taken as floats; `left` elsewhere."""
+    """`right` where `values` are above `cut`, both taken as floats; `left` elsewhere.
 
-    def emit(builder: Any, *operands: Any) -> Iterable[Any]:
-        for *compared, if_left, if_right in _registers(builder, *operands):
-            above = builder.fcmp_ordered(">", *(builder.bitcast(words, _FLOATS) for words in compared))
-            yield builder.select(above, if_right, if_left)
+    `values` may be an array of LANES words, which is then read one register at a time.
+    """
 
-    return _lanes(_lanes, _lanes, _lanes, _lanes), _emitting(emit)
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if isinstance(values, types.Array):
+            addresses = _addresses(context, builder, signature, [arguments[0], ir.IntType(64)(0)])
+            compared: Iterable[Any] = (builder.load(address, align=4) for address in addresses)
+        else:
+            compared = cgutils.unpack_tuple(builder, arguments[0])
+        chosen = []
+        for words, (cuts, if_left, if_right) in zip(compared, _registers(builder, *arguments[1:]), strict=True):
+            above = builder.fcmp_ordered(">", builder.bitcast(words, _FLOATS), builder.bitcast(cuts, _FLOATS))
+            chosen.append(builder.select(above, if_right, if_left))
+        return cgutils.pack_array(builder, chosen)
+
+    return _lanes(values, _lanes, _lanes, _lanes), emit
 
 
 @intrinsic

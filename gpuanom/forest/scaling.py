@@ -9,6 +9,7 @@ from gpuanom.device import pooled
 
 # A scaled value is 0 or lies between these, so no dot product overflows and none depends on denormals.
 SMALLEST, LARGEST = 2.0**-50, 2.0**50
+_SMALLEST_BITS, _LARGEST_BITS, _INFINITY_BITS = np.array([SMALLEST, LARGEST, np.inf], np.float32).view(np.uint32)
 CENTER_SAMPLE_ROWS = 4096
 
 # The entries of a column's row in the scaling table.
@@ -73,10 +74,11 @@ def _medians_and_spreads(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @register_jitable
 def scaled(deviation: float, scale: float) -> np.float32:
     """A deviation from the center as the trees see it. A missing value becomes 0, which is the median."""
-    value = np.float32(deviation * scale)
-    value = value if abs(value) >= np.float32(SMALLEST) else np.float32(0)
-    value = value if value < np.float32(LARGEST) else np.float32(LARGEST)
-    return value if value > np.float32(-LARGEST) else np.float32(-LARGEST)
+    # On the bits, because LLVM would move comparisons of floats into float64, where half as many fit in a vector.
+    bits = np.float32(deviation * scale).view(np.uint32)
+    size = np.uint32(bits & 0x7FFFFFFF)
+    clipped = np.uint32(min(size, _LARGEST_BITS) | (bits ^ size))
+    return np.uint32(clipped if _SMALLEST_BITS <= size <= _INFINITY_BITS else 0).view(np.float32)
 
 
 @register_jitable

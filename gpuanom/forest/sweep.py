@@ -1,6 +1,9 @@
 """The sweep: every split of a tree is tested for all rows of a tile at once, so that no row takes a branch."""
 
+from typing import Any
+
 import numpy as np
+from numba.extending import register_jitable
 
 from gpuanom.core.compiling import loop
 from gpuanom.device import pooled
@@ -45,6 +48,20 @@ def _children_first(trees: Trees) -> np.ndarray:
     return np.argsort(places)
 
 
+@register_jitable(inline="always")
+def _join_sides(values: Any, steps: np.ndarray, step: int, lengths: Any, stack: np.ndarray, top: int) -> Any:
+    """Each row's path length below a split, from those of its two sides, and the new top of the stack."""
+    flags, cut = steps[step, 0], lanes.fill(steps[step, 1])
+    if flags & _LEFT_SPLITS and flags & _RIGHT_SPLITS:
+        return lanes.branch(values, cut, lanes.load(stack, top - 1), lengths), top - 1
+    if flags & _LEFT_SPLITS:
+        return lanes.branch(values, cut, lengths, lanes.fill(steps[step, 3])), top
+    if flags & _RIGHT_SPLITS:
+        return lanes.branch(values, cut, lanes.fill(steps[step, 2]), lengths), top
+    lanes.store(stack, top, lengths)
+    return lanes.branch(values, cut, lanes.fill(steps[step, 2]), lanes.fill(steps[step, 3])), top + 1
+
+
 @loop
 def _sweep(
     tiles: np.ndarray,
@@ -68,25 +85,16 @@ def _sweep(
                 flags, top = 0, 1
                 while not flags & _ENDS_TREE:
                     step, at = np.uint64(at), at + 1
-                    flags, cut = steps[step, 0], lanes.fill(steps[step, 1])
+                    flags = steps[step, 0]
                     if weights is None:
-                        values = lanes.load(tile, flags >> _FLAG_BITS)
+                        column = tile[np.uint64(flags >> _FLAG_BITS)]
+                        lengths, top = _join_sides(column, steps, step, lengths, stack, top)
                     else:
-                        values = lanes.fill(0)
+                        dots = lanes.fill(0)
                         for term in range(weights.shape[1]):
-                            column = lanes.load(tile, columns[step, term])  # type: ignore[index]
-                            values = lanes.multiply_add(weights[step, term], column, values)
-                    if flags & _LEFT_SPLITS and flags & _RIGHT_SPLITS:
-                        top -= 1
-                        lengths = lanes.branch(values, cut, lanes.load(stack, top), lengths)
-                    elif flags & _LEFT_SPLITS:
-                        lengths = lanes.branch(values, cut, lengths, lanes.fill(steps[step, 3]))
-                    elif flags & _RIGHT_SPLITS:
-                        lengths = lanes.branch(values, cut, lanes.fill(steps[step, 2]), lengths)
-                    else:
-                        lanes.store(stack, top, lengths)
-                        top += 1
-                        lengths = lanes.branch(values, cut, lanes.fill(steps[step, 2]), lanes.fill(steps[step, 3]))
+                            values = lanes.load(tile, columns[step, term])  # type: ignore[index]
+                            dots = lanes.multiply_add(weights[step, term], values, dots)
+                        lengths, top = _join_sides(dots, steps, step, lengths, stack, top)
                 lanes.store(stack, 0, lanes.add(lanes.load(stack, 0), lengths))
                 summed += 1
                 if summed % TREES_PER_WORD == 0 or at == stop:
