@@ -123,11 +123,13 @@ def _fill(
     for at in range(len(layout)):
         index, offset, address, validity = layout[at, 0], layout[at, 1], layout[at, 2], layout[at, 3]
         values, out = _pointer(address, example.dtype), by_column[index, start : start + count]
+        has_nan = False
         for row in range(count):
-            out[row] = values[offset + row]
+            out[row] = value = values[offset + row]
+            has_nan |= value != value
         if validity:
             _blank_nulls(_pointer(validity, np.uint8), offset, out)
-        if len(missing):
+        if len(missing) and (validity or has_nan):
             counts = missing[start : start + count]
             for row in range(count):
                 counts[row] += out[row] != out[row]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ MOST_SAMPLED_GROUPS = 1000
 _ROWS_A_SAMPLED_ROW = 16
 _GROUPS, _ROWS = 100, 101  # sequences of the seed that no detector uses
 _TASK_ROWS, _TASK_PIECES = 1 << 18, 64
+_COLUMNS_AT_ONCE = 32  # Each open column holds a page and a dictionary.
 
 # A row group, and which of the rows that the reader yields from it are wanted, ascending.
 Wanted = tuple[Piece, np.ndarray]
@@ -48,11 +49,18 @@ def sample_positions(total: int, size: int | None, seed: int) -> np.ndarray:
     return np.sort(Population(total).sample(keys(seed, _ROWS, 0, 1), size or total)[0])
 
 
-def take_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor, by_position: bool = False) -> Taken:
-    """With `by_position`, rows are given by their positions in the file, where deleted rows leave gaps."""
-    take = _take_positions if by_position else _take
-    chunks, tables = zip(*executor.map(take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
+def take_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor) -> Taken:
+    chunks, tables = zip(*executor.map(_take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
     return list(chain.from_iterable(chunks)), pa.concat_tables(tables)
+
+
+def take_whole_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor) -> list[list[pa.Array]]:
+    """A few rows of any number of features, as each feature's chunks.
+
+    The rows are given by their positions in the file, where deleted rows leave gaps.
+    """
+    parts = executor.map(_take_whole, reader, _tasks(wanted, [w[0] for w in wanted]))
+    return [list(chain.from_iterable(own)) for own in zip(*parts, strict=True)]
 
 
 def _sampled_groups(groups: list[Piece], size: int, seed: int) -> list[Piece]:
@@ -84,12 +92,19 @@ def _count(reader: Reader, groups: list[Piece]) -> list[int]:
     return [sum(len(batch.positions) for batch in reader.batches([group])) for group in groups]
 
 
-def _take_positions(reader: Reader, wanted: list[Wanted]) -> Taken:
-    return _take(reader, wanted, by_position=True)
+def _take_whole(reader: Reader, wanted: list[Wanted]) -> list[list[pa.Array]]:
+    starts, chunks = range(0, len(reader.features), _COLUMNS_AT_ONCE), [list[pa.Array]() for _ in reader.features]
+    readers = [replace(reader, features=reader.features[start : start + _COLUMNS_AT_ONCE]) for start in starts]
+    # One row group at a time, so that its file's footer is parsed once.
+    for (piece, positions), (start, narrow) in product(wanted, zip(starts, readers, strict=True)):
+        for batch in _picked(narrow, piece, positions, by_position=True):
+            for index, values in enumerate(batch.features, start):
+                chunks[index].append(values)
+    return chunks
 
 
-def _take(reader: Reader, wanted: list[Wanted], by_position: bool = False) -> Taken:
-    batches = [batch for piece, indices in wanted for batch in _picked(reader, piece, indices, by_position)]
+def _take(reader: Reader, wanted: list[Wanted]) -> Taken:
+    batches = [batch for piece, indices in wanted for batch in _picked(reader, piece, indices, by_position=False)]
     carried = [pa.chunked_array(chunks) for chunks in zip(*(batch.carried for batch in batches), strict=True)]
     chunks = as_chunks(batches, [column.name for column in reader.features])
     return chunks, pa.table(carried, names=[column.name for column in reader.carried])

@@ -8,15 +8,13 @@ import pyarrow as pa
 
 from gpuanom.jobs.columns import feature_names
 from gpuanom.jobs.executors.threads import Executor
-from gpuanom.jobs.sample import take_rows
+from gpuanom.jobs.sample import take_whole_rows
 from gpuanom.jobs.tally import Tally
 from gpuanom.jobs.writing import output_names
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset
 from gpuanom.sources.reading import Reader
 from gpuanom.sources.schema import as_type
-
-_COLUMNS_AT_ONCE = 32  # each open column holds a page and a dictionary
 
 
 def top_rows(dataset: Dataset, model: TableModel, tally: Tally, executor: Executor) -> pa.Table:
@@ -56,11 +54,8 @@ def _fetch(dataset: Dataset, names: list[str], places: np.ndarray, executor: Exe
     wanted = [
         (groups[index], np.array([row for _, row in own])) for index, own in groupby(places[order].tolist(), group_of)
     ]
-    columns: list[pa.ChunkedArray] = []
-    for start in range(0, len(names), _COLUMNS_AT_ONCE):
-        some = names[start : start + _COLUMNS_AT_ONCE]
-        chunks, _ = take_rows(Reader.of(dataset, some, filtered=False), wanted, executor, by_position=True)
-        columns += [_in_one_type([chunk[name] for chunk in chunks], dataset.columns[name].type) for name in some]
+    chunks = take_whole_rows(Reader.of(dataset, names, filtered=False), wanted, executor)
+    columns = [_in_one_type(own, dataset.columns[name].type) for name, own in zip(names, chunks, strict=True)]
     ranked = pa.table(columns, names).take(np.argsort(order))
     return dict(zip(names, ranked.columns, strict=True))
 

@@ -21,6 +21,7 @@ from gpuanom.jobs.folders import output_folders
 from gpuanom.jobs.tally import ROWS, GroupCounter, Tally
 from gpuanom.jobs.writing import scores_schema, scores_table, sync, write_scores
 from gpuanom.model.batch import EncodedRows
+from gpuanom.model.profile import MISSING
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, Piece, joined
 from gpuanom.sources.reading import MOST_CELLS_AT_ONCE, Batch, Reader, as_chunks, gathered
@@ -141,7 +142,7 @@ def _write_part(work: Work, unit: Unit) -> Tally:
 
     part = work.scores / unit.part
     with part.replacing(durable=False, only_new=True) as target, closing(tables()) as scored:
-        write_scores(scored, schema, target)
+        write_scores(scored, schema, target, expects_gaps=model.profile.shares[:, MISSING].any())
         if work.require_lease:
             work.require_lease()
     tally.groups, tally.part_bytes = groups.table(), part.size()

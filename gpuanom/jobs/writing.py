@@ -86,12 +86,15 @@ def _bits(flags: np.ndarray) -> pa.Buffer:
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
-def write_scores(tables: Iterable[pa.Table], schema: pa.Schema, target: Any) -> None:
+def write_scores(tables: Iterable[pa.Table], schema: pa.Schema, target: Any, expects_gaps: bool) -> None:
     carried = schema.names[len(_SCORE_FIELDS) :]
+    # Counts that are all zero compress in a quarter of the time that any encoding takes, but others take longer.
+    counts = {"missing_count": "DELTA_BINARY_PACKED" if expects_gaps else "PLAIN"}
+    compressed = carried if expects_gaps else ["missing_count", *carried]
     options = {
         "use_dictionary": ["source_file", *carried],
-        "column_encoding": dict.fromkeys(("source_row", "missing_count"), "DELTA_BINARY_PACKED"),
-        "compression": dict.fromkeys(carried, "snappy") or "none",  # Scores do not compress.
+        "column_encoding": {"source_row": "DELTA_BINARY_PACKED", "is_anomaly": "PLAIN"} | counts,
+        "compression": dict.fromkeys(compressed, "snappy") or "none",  # Scores do not compress.
         "write_statistics": carried,
         "write_batch_size": 1 << 14,
     }

@@ -21,7 +21,7 @@ _MOST_BYTES_AT_ONCE = 1 << 27
 # the next. The upper limit bounds the harm when the values suddenly get longer.
 _FIRST_VARIABLE_ROWS, _MOST_VARIABLE_ROWS = 256, 1 << 14
 _MOST_DICTIONARY_BYTES = 1 << 17
-_COUNTING = np.arange(1 << 17)
+_COUNTING = np.arange(1 << 18)
 
 
 class ParquetSource(Source):

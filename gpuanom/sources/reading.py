@@ -16,8 +16,8 @@ from gpuanom.sources.schema import Column, as_type
 from gpuanom.sources.source import BATCH_BYTES, Piece, Source
 from gpuanom.sources.where import Condition
 
-BATCH_CELLS = 1 << 21
-MOST_BATCH_ROWS = 1 << 17
+BATCH_CELLS = 1 << 22
+MOST_BATCH_ROWS = 1 << 18
 MOST_CELLS_AT_ONCE = 1 << 25  # row groups are joined into pieces of up to this size
 
 
