@@ -3,9 +3,11 @@
 import gc
 import subprocess
 import sys
+import threading
 import weakref
 from decimal import Decimal
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -184,6 +186,22 @@ def test_batches_shrink_when_memory_runs_out():
         return batch[:, 0]
 
     np.testing.assert_array_equal(map_batches(first_column, MatrixRows(X), CPU, 20_000), X[:, 0])
+
+
+def test_a_batch_that_finds_all_memory_taken_waits_for_the_others():
+    has_room = threading.Event()
+
+    def first_column(batch):
+        if np.shares_memory(batch, X[15_000:]):
+            has_room.set()
+        elif not has_room.is_set():
+            raise MemoryError
+        return batch[:, 0]
+
+    with thread_limit(1):
+        np.testing.assert_array_equal(map_batches(first_column, MatrixRows(X), CPU, 15_000), X[:, 0])
+        with pytest.raises(MemoryError):
+            map_batches(mock.Mock(side_effect=MemoryError), MatrixRows(X), CPU, 15_000)
 
 
 def test_no_rows_give_no_scores(device):

@@ -38,7 +38,9 @@ def map_batches(
         result = function(rows.read(start, stop, device))
         out[start:stop] = result if stays_on_gpu else device.get_staged(result)
 
-    def compute_or_halve(start: int, stop: int) -> None:
+    postponed: list[tuple[int, int]] = []
+
+    def compute_or_halve(start: int, stop: int, is_alone: bool = True) -> None:
         # A loop, since a closure that called itself would keep `rows` alive until the next garbage collection.
         step = stop - start
         while start < stop:
@@ -47,16 +49,19 @@ def map_batches(
                 start += step
                 continue
             except MemoryError:
-                if step <= _FEWEST_ROWS:
+                if step <= _FEWEST_ROWS and is_alone:
                     raise
+            if step <= _FEWEST_ROWS:  # Another thread's batch may hold all the memory.
+                postponed.append((start, stop))
+                return
             # Outside the handler, whose traceback would keep the failed batch's memory alive.
             logger.info("Out of memory on %s with %d rows; halving the batch.", device.name, step)
             device.release_memory()
             step //= 2
 
-    def on_own_stream(start: int, stop: int) -> None:
+    def on_own_stream(start: int, stop: int, is_alone: bool = False) -> None:
         with device.own_stream():
-            compute_or_halve(start, stop)
+            compute_or_halve(start, stop, is_alone)
 
     if stays_on_gpu:
         for start in range(0, count, batch_rows):
@@ -64,6 +69,8 @@ def map_batches(
         return out
     even_share = -(-count // thread_count())
     parallel_ranges(on_own_stream, count, min(batch_rows, max(even_share, batch_rows // 8, 1)))
+    for start, stop in postponed:
+        on_own_stream(start, stop, is_alone=True)
     if rows.on_gpu:
         import cupy
 

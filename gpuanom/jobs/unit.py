@@ -140,9 +140,9 @@ def _write_part(work: Work, unit: Unit) -> Tally:
             with timed(tally.seconds, "write"):
                 yield table
 
-    part = work.scores / unit.part
+    part, expects_gaps = work.scores / unit.part, bool(model.profile.shares[:, MISSING].any())
     with part.replacing(durable=False, only_new=True) as target, closing(tables()) as scored:
-        write_scores(scored, schema, target, expects_gaps=model.profile.shares[:, MISSING].any())
+        write_scores(scored, schema, target, expects_gaps)
         if work.require_lease:
             work.require_lease()
     tally.groups, tally.part_bytes = groups.table(), part.size()
