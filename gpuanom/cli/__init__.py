@@ -1,7 +1,5 @@
 """The gpuanom command. Each command imports what it needs when it runs, so that --help is quick."""
 
-import atexit
-import gc
 import sys
 import warnings
 from typing import Annotated
@@ -15,6 +13,7 @@ from gpuanom.cli.evaluate import evaluate
 from gpuanom.cli.flags import use_flags_of, with_flags
 from gpuanom.cli.inspect import inspect
 from gpuanom.cli.jobs import fit, score
+from gpuanom.cli.startup import start_quickly
 from gpuanom.errors import GpuanomError
 from gpuanom.version import __version__
 
@@ -39,10 +38,7 @@ def _options(
 
 
 def main() -> None:
-    # Full collections over the libraries' objects, while they are imported and again at exit, would take a quarter
-    # of a small job's time. Young objects are collected as often as ever.
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
+    start_quickly()
     warnings.formatwarning = lambda message, *where, **line: f"Note: {with_flags(str(message))}\n"
     try:
         app(prog_name="gpuanom")
