@@ -7,11 +7,12 @@ import numpy as np
 
 from gpuanom.core.threads import parallel_ranges, thread_count
 from gpuanom.core.typing import Array
-from gpuanom.device import Device, Gpu, pooled
+from gpuanom.device import CPU, Device, Gpu, pooled
 from gpuanom.inputs import Rows
 from gpuanom.inputs.rows import StagedRows
 
 _FEWEST_ROWS = 256
+_MOST_ROWS_FOR_ONE_CALL = 8  # So few rows are worth no thread, and cannot be made to need less memory.
 
 logger = logging.getLogger("gpuanom")
 
@@ -27,6 +28,8 @@ def map_batches(
     count = len(rows)
     shape = (count,) if width is None else (count, width)
     stays_on_gpu = rows.on_gpu and isinstance(device, Gpu)
+    if device is CPU and not rows.on_gpu and 0 < count <= min(batch_rows, _MOST_ROWS_FOR_ONE_CALL):
+        return function(rows.read(0, count, device))
     if stays_on_gpu and 0 < count <= batch_rows:
         try:
             return function(rows.read(0, count, device))

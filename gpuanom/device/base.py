@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike
 
 from gpuanom.core.typing import Array
 
+_MOST_UNPOOLED_ITEMS = 256  # NumPy allocates a small array in a tenth of the time.
+
 
 class Device:
     """The host: arrays are NumPy's, and loops are Numba's."""
@@ -52,7 +54,9 @@ def pooled(shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = 
 
     Arrow's pool reuses large blocks, whereas malloc maps fresh pages (always, on a Dask worker), which is slow.
     """
-    return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize), order=order)
+    if (count := math.prod(shape)) <= _MOST_UNPOOLED_ITEMS:
+        return np.empty(shape, dtype, order)
+    return np.ndarray(shape, dtype, pa.allocate_buffer(count * np.dtype(dtype).itemsize), order=order)
 
 
 def on_gpu(array: object) -> bool:

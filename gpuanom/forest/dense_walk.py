@@ -15,11 +15,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gpuanom.core.compiling import loop
-from gpuanom.device.vectors import broadcast
+from gpuanom.device.vectors import HAS_AVX512, broadcast
 from gpuanom.forest.lanes import LANES, vector_fma
 from gpuanom.forest.trees import Paths, Trees
 
-_TREES_AT_ONCE = 8
+# Each term waits for the one before. Processors without AVX-512 need a second vector to work on meanwhile.
+_TREES_AT_ONCE = 8 if HAS_AVX512 else 16
 _PIECE_WORDS, _PIECE_COLUMNS = 4, 8
 _CUT, _LEFT, _LENGTH = range(3)
 

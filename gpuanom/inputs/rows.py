@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpuanom.device import Device, Gpu, on_gpu, to_host
 RangeFunction = Callable[[Any, int, int, Device], tuple[Array, ...]]
 
 
+@lru_cache(256)
 def working_dtype(*dtypes: np.dtype) -> np.dtype:
     """float32 if it holds all of these types exactly, else float64."""
     return np.dtype("f4" if all(np.can_cast(dtype, "f4") for dtype in dtypes) else "f8")
