@@ -11,6 +11,7 @@ from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text
 from gpuanom.jobs.executors.threads import Executor
 from gpuanom.jobs.sample import sample_rows
+from gpuanom.model.clocks import is_offset
 from gpuanom.model.columns import Columns
 from gpuanom.model.fields import as_numbers, in_fitted_types, leaves
 from gpuanom.model.group_keys import TIME_KEY, GroupKey
@@ -83,8 +84,12 @@ def needs_of(model: TableModel | FitOptions) -> Needs:
     if isinstance(model, FitOptions):
         return Needs(clocks=[call[2] for call in map(TIME_KEY.fullmatch, as_names(model.by) or ()) if call])
     columns = model.columns
-    texts = [own.name for own in columns.schema if is_text(own.type) and own.name not in columns.from_text]
-    return Needs(texts, model.clocks)
+    keys = model.groups.keys if model.groups else ()
+    labels = {field.path[0] for field in (*columns.categories, *(key.field for key in keys if not key.time_part))}
+    return Needs(
+        [own.name for own in columns.schema if is_text(own.type) and own.name in labels],
+        [key.field.name for key in keys if key.time_part and (not key.zone or is_offset(key.zone))],
+    )
 
 
 def feature_names(dataset: Dataset, model: TableModel) -> list[str]:

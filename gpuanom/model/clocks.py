@@ -1,41 +1,73 @@
 """Which clock a time is read on, when its hour, weekday or month decides a row's group."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_text
-from gpuanom.model.fields import BLANK_PATTERN, matches
+from gpuanom.model.fields import BLANK_PATTERN, as_text, matches
 
 _OFFSET = r"(:\d\d(?:\.\d+)?)\s?(Z|[+-]\d\d(?::?\d\d)?)$"
+_ZERO_OFFSET = r":\d\d(\.\d+)?\s?(Z|UTC|[+-]00(:?00)?)\s*$"
+_UTC_NAMES = "UTC", "Etc/UTC", "GMT", "Etc/GMT"
 _DAYLIGHT_SAVING = timedelta(hours=1)
 
 
-def on_clock(values: pa.Array, zone: str | None) -> pa.Array:
-    """Times, or ISO text, in the fitted column's `zone`. If it or a time has no zone, the time stays as it was written.
+def is_offset(zone: str | None) -> bool:
+    """Whether a zone is only an offset, as in a CSV file, which says nothing of daylight saving."""
+    return bool(zone and zone[0] in "+-")
 
-    A zone that is only an offset, as in a CSV file, says nothing of daylight saving. So a time whose own offset is
-    within an hour of it stays as it was written too.
+
+def utc_share(texts: Sequence[pa.Array]) -> float:
+    """The share of ISO times whose offset is zero."""
+    times = pa.chunked_array(texts, pa.large_string())
+    return pc.mean(matches(times.filter(matches(times, r"\d")), _ZERO_OFFSET)).as_py() or 0.0
+
+
+def has_lost_its_clock(values: pa.Array, fitted_utc_share: float) -> bool:
+    """Whether these times are in UTC, where the fitted text was local. London's winter has a zero offset too."""
+    if is_text(values.type):
+        return not fitted_utc_share and utc_share([as_text(values)]) > 0
+    zone = getattr(values.type, "tz", None)
+    return fitted_utc_share < 1 if zone in _UTC_NAMES else zone == "+00:00" and not fitted_utc_share
+
+
+def on_clock(values: pa.Array, zone: str | None) -> pa.Array:
+    """Times, or ISO text, in the fitted column's `zone`.
+
+    A time stays as it was written if it or the column has no zone, or if daylight saving explains the difference.
     """
-    is_offset = bool(zone and zone[0] in "+-")
     if is_text(values.type):
         values = pc.if_else(matches(values, BLANK_PATTERN), None, pc.ascii_trim_whitespace(values))
+        for pattern, plain in ((r"(\.\d{6})\d+", r"\1"), (r" ?UTC$", "Z"), (_OFFSET, r"\1\2")):
+            values = pc.replace_substring_regex(values, pattern, plain)
         clock = pc.replace_substring_regex(values, _OFFSET, r"\1")
-        written = clock.cast(pa.timestamp("ns"))
+        written = clock.cast(pa.timestamp("us"))
         if not zone:
             return written
-        with_offsets = pc.if_else(pc.equal(clock, values), None, pc.replace_substring_regex(values, _OFFSET, r"\1\2"))
-        instants, is_local = with_offsets.cast(pa.timestamp("ns", zone)), pc.invert(pc.ends_with(values, "Z"))
+        instants = pc.if_else(pc.equal(clock, values), None, values).cast(pa.timestamp("us", zone))
+        is_local = pc.invert(pc.ends_with(values, "Z"))
     elif zone and getattr(values.type, "tz", None):
         instants = values.cast(pa.timestamp(values.type.unit, zone))
-        if not is_offset or values.type.tz in (zone, "UTC"):
+        if not is_offset(zone) or values.type.tz in (zone, *_UTC_NAMES):
             return instants
         written, is_local = pc.local_timestamp(values), True
     else:
         return values
     converted = pc.coalesce(pc.local_timestamp(instants), written)
-    if not is_offset:
+    if not is_offset(zone):
         return converted
     is_near = pc.less_equal(pc.abs(pc.subtract(converted, written)), _DAYLIGHT_SAVING)
-    return pc.if_else(pc.and_(is_near, is_local), written, converted)
+    has_moved = pc.and_(pc.and_(is_near, pc.not_equal(converted, written)), is_local)
+    # An offset of zero is London's in winter, but it is also how many programs write UTC.
+    is_unclear = pc.and_(has_moved, zone == "+00:00" or pc.equal(written, instants.cast(written.type)))
+    if pc.any(is_unclear).as_py():
+        raise InputError(
+            f"the fitted times had the offset {zone}, and {values.filter(is_unclear)[0]} has another, which may mean "
+            "daylight saving or a change to or from UTC. For daylight saving, fit again on rows from both sides of "
+            "the change, or on times with a named zone. For UTC, end the times with Z"
+        )
+    return pc.if_else(has_moved, written, converted)

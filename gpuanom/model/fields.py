@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text, plain_numbers, stored_type
-from gpuanom.model.keys import per_value
+from gpuanom.model.keys import per_value, spelling_of
 
 # Commas count as thousands separators only where they cannot be decimal commas, as in 1,234.5 and 1,234,567.
 NUMBER_PATTERN = r"^\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+|,\d{3})|inf|infinity)\s*$"
 BLANK_PATTERN = r"^\s*(na|n/a|#n/a|nan|null|none|-|\?|)\s*$"
-_LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|t|f)$"
+_LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
 
 class Field(NamedTuple):
@@ -72,7 +72,7 @@ def in_fitted_types(
         if (index := chunk.schema.get_field_index(name)) < 0:
             continue
         given = stored_type((values := chunk.column(index)).type)
-        if is_text(kind) and getattr(given, "tz", None) == "UTC":
+        if is_text(kind) and getattr(given, "tz", None) == "UTC" and name not in clocks:
             raise InputError(
                 f"Column {name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
                 "their local clock. Fit and score on the same kind of file."
@@ -91,6 +91,9 @@ def in_fitted_types(
 def _parsed(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     if kind == pa.bool_():
         texts = pc.replace_substring_regex(pc.replace_substring_regex(texts, "^t$", "1"), "^f$", "0")
+    if pa.types.is_time(kind):  # which Arrow parses only after a date
+        dated = pc.binary_join_element_wise("1970-01-01", texts.cast(pa.string()), " ")
+        return dated.cast(pa.timestamp("ns")).cast(kind)
     return (texts.cast(pa.timestamp("ms")) if pa.types.is_date(kind) else texts).cast(kind)  # JSON adds a midnight
 
 
@@ -98,11 +101,11 @@ def _parsed_where_possible(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     """Text that has the same keys as the values that it spells. Text of another form keeps its own meaning."""
     encoded = as_text(texts).dictionary_encode()
     spellings = encoded.dictionary
-    candidates, parsed = np.flatnonzero(matches(spellings, _LIKE_A_VALUE)), np.full(len(spellings), None, object)
+    candidates, parsed = np.flatnonzero(matches(spellings, _LIKE_A_VALUE)), spellings.to_pylist()
     for at in candidates if is_number(kind) or is_moment(kind) else ():
         with suppress(pa.ArrowException):
-            parsed[at] = str(plain_numbers(_parsed(spellings.slice(at, 1), kind))[0].as_py())
-    return pc.coalesce(pa.array(parsed, spellings.type), spellings).take(encoded.indices)
+            parsed[at] = spelling_of(_parsed(spellings.slice(at, 1), kind))
+    return pa.array(parsed, spellings.type).take(encoded.indices)
 
 
 def _struct_field(values: pa.Array, name: str, field: Field) -> pa.Array:

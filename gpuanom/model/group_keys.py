@@ -12,8 +12,8 @@ from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_text, stored_type
 from gpuanom.inputs.text import as_texts
-from gpuanom.model.clocks import on_clock
-from gpuanom.model.fields import Field, leaves, read_fields
+from gpuanom.model.clocks import has_lost_its_clock, on_clock, utc_share
+from gpuanom.model.fields import Field, as_text, leaves, read_fields
 from gpuanom.model.keys import combine_keys, keys_of
 
 WHOLE_TABLE_KEY = 1
@@ -27,6 +27,7 @@ class GroupKey(NamedTuple):
     field: Field
     time_part: str | None = None
     zone: str | None = None  # of the fitted column, so that the same instant is always in the same group
+    utc_share: float | None = None  # if the fitted column was text, the share of it whose offset was zero
 
     @property
     def name(self) -> str:
@@ -51,10 +52,22 @@ class GroupKey(NamedTuple):
     def moments(self, values: pa.Array) -> pa.Array:
         """The times on the clock that groups go by."""
         try:
+            if self.utc_share is not None and has_lost_its_clock(values, self.utc_share):
+                raise InputError(
+                    "the fitted times were on a local clock, and these are in UTC, which has lost that clock. "
+                    "Write them as the fitted ones were written"
+                )
             return on_clock(values, self.zone)
-        except pa.ArrowException as error:
+        except (pa.ArrowException, InputError) as error:
+            is_date = re.search(r"'\d\d?[-/.]\d\d?[-/.]\d\d", str(error))
             advice = " Write dates as YYYY-MM-DD, since one such as 03/05/24 could be any of several days."
-            raise InputError(f"`by` cannot take {self.name}: {error}.{advice * is_text(values.type)}") from error
+            raise InputError(f"`by` cannot take {self.name}: {error}.{advice if is_date else ''}") from error
+
+    def settled(self, sample: Sequence[pa.RecordBatch]) -> "GroupKey":
+        """This key, knowing what the sample shows of a clock that is stored as text."""
+        columns = [read_fields(chunk, [self.field])[0] for chunk in sample if self.time_part]
+        texts = [as_text(own) for own in columns if is_text(own.type)]
+        return self._replace(utc_share=utc_share(texts)) if texts else self
 
 
 def parse_keys(texts: Sequence[str], schema: pa.Schema) -> tuple[GroupKey, ...]:

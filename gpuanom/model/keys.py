@@ -21,7 +21,8 @@ ABSENT = -1
 
 _WHOLE = np.uint64(1)
 _TRUE, _FALSE = int.from_bytes(b"true"), int.from_bytes(b"false")
-_MINUS, _ZERO, _POINT = b"-0."
+_MINUS, _ZERO = b"-0"
+_MOST_MEANT_DIGITS = 14
 
 
 def per_value(values: pa.Array, function: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
@@ -73,11 +74,26 @@ def _float_keys(values: np.ndarray) -> np.ndarray:
         keys = _whole_keys(wholes)
         if len(others := np.flatnonzero((wholes != values) | (values >= 2.0**63))):
             encoded = pa.array(values[others]).dictionary_encode()
-            doubles = encoded.dictionary.to_numpy()
-            singles = doubles.astype(np.float32)
-            texts = pc.if_else(singles == doubles, *(pa.array(own).cast(pa.string()) for own in (singles, doubles)))
-            keys[others] = np.where(np.isnan(doubles), MISSING_KEY, _plain_keys(texts))[encoded.indices.to_numpy()]
+            keys[others] = _plain_keys(_shortest_texts(encoded.dictionary.to_numpy()))[encoded.indices.to_numpy()]
     return keys
+
+
+def _shortest_texts(doubles: np.ndarray) -> pa.Array:
+    """A float32 that was widened to many digits, as 0.1 is to 0.10000000149011612, is spelled as that float32."""
+    with np.errstate(over="ignore"):
+        singles = doubles.astype(np.float32)
+    short, exact = (pa.array(own, from_pandas=True).cast(pa.string()) for own in (singles, doubles))
+    return pc.if_else(
+        pc.and_(singles == doubles, pc.greater(pc.binary_length(exact), _MOST_MEANT_DIGITS)), short, exact
+    )
+
+
+def spelling_of(value: pa.Array) -> str | None:
+    """Text that has the same key as this one number or time."""
+    number = plain_numbers(value)[0].as_py()
+    if isinstance(number, int) or (number.is_integer() and -(2**63) <= number < 2**63):
+        return str(int(number))
+    return _shortest_texts(np.array([number]))[0].as_py()
 
 
 class KeyIndex:
@@ -134,8 +150,6 @@ def _text_keys(characters: np.ndarray, ends: np.ndarray) -> np.ndarray:
     out = np.empty(len(ends) - 1, np.uint64)
     for row in range(len(out)):
         start, stop = ends[row], ends[row + 1]
-        if stop - start > 2 and characters[stop - 2] == _POINT and characters[stop - 1] == _ZERO:
-            stop -= 2 * _is_digits(characters, start + (characters[start] == _MINUS), stop - 2)  # "7.0" is 7
         digits = start + (stop > start and characters[start] == _MINUS)
         # Only the usual spelling counts as a number, so "007" and "7" stay apart. Readers take month=07 for 7, though.
         is_whole = 0 < stop - digits <= 19 and (characters[digits] != _ZERO or (digits == start >= stop - 2))
@@ -152,13 +166,6 @@ def _text_keys(characters: np.ndarray, ends: np.ndarray) -> np.ndarray:
             is_whole, whole = lowered in (_TRUE, _FALSE) and digits == start, np.int64(lowered == _TRUE)
         out[row] = draw(_WHOLE, -whole if digits > start else whole) if is_whole else draw(hashed, stop - start)
     return out
-
-
-@njit(inline="always")
-def _is_digits(characters: np.ndarray, start: int, stop: int) -> bool:
-    while start < stop and _ZERO <= characters[start] <= _ZERO + 9:
-        start += 1
-    return start == stop
 
 
 @njit(inline="always")

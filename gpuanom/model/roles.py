@@ -107,7 +107,7 @@ class Choice:
 
     def settle(self, sample: Sequence[pa.RecordBatch], files: np.ndarray) -> Columns:
         """Finish `roles`, and give the features. `files` says which file each sampled row came from."""
-        names = self._candidates
+        names, self.keys = self._candidates, tuple(key.settled(sample) for key in self.keys)
         seen = {name: _Sampled(self._leaves[name][0], sample, files) for name in names}
         self.roles |= dict(zip(names, parallel_map(lambda name: self._by_sample(name, seen[name]), names), strict=True))
         # In order of name, so that the order of columns in the files cannot change a model.

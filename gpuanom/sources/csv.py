@@ -58,13 +58,14 @@ class CsvSource(Source):
                 zones[name.casefold()] |= column.zones
                 if column.holds_codes:
                     held_as_text.add(name.casefold())
-        # A timestamp has one zone, so only text keeps the clock of times whose offsets differ.
-        held_as_text |= {key for key in map(str.casefold, needs.clocks) if len(zones[key]) > 1}
+        clocks = {key for key in map(str.casefold, needs.clocks) if _are_local_clocks(zones[key])}
 
         def agreed(key: str, column: CsvColumn) -> CsvColumn:
             # Many different numbers are no labels. They stay numbers, so that a job refuses the other file's text.
             if key in held_as_text or (pa.string() in kinds[key] and not column.has_many_numbers):
                 return column._replace(reading=None)
+            if key in clocks:  # A timestamp has one zone, so only text keeps each time's own.
+                return column.as_written_times()
             if column.reading and column.zones:
                 zone = min(zones[key]) if len(zones[key]) == 1 else "UTC"
                 return column._replace(reading=column.reading._replace(type=pa.timestamp("us", zone)))
@@ -78,9 +79,9 @@ class CsvSource(Source):
     def require_comparable(self, file: SourceFile, name: str, comparison: Comparison) -> None:
         assert isinstance(file, CsvFile)
         column, value = file.columns[name], comparison.value
-        if column.reading or not isinstance(value, str) or "like" in comparison.test:
+        if column.type != pa.string() or not isinstance(value, str) or "like" in comparison.test:
             return
-        if column.zones and not (comparison.test in ("less", "greater_equal") and _ISO_DAY.fullmatch(value)):
+        if column.reading and not (comparison.test in ("less", "greater_equal") and _ISO_DAY.fullmatch(value)):
             raise InputError(
                 f"{file.location}: the times in the column {name!r} are read as text, to keep each one's local clock, "
                 f"so `where` can only choose whole days, as in {name} >= '2024-03-10' and {name} < '2024-03-11'."
@@ -107,3 +108,9 @@ class CsvSource(Source):
     ) -> Iterator[Rows]:
         assert isinstance(piece.file, CsvFile)
         return piece.file.read(columns, batch_rows)
+
+
+def _are_local_clocks(zones: set[str]) -> bool:
+    """Whether these are several offsets that all seem local. Zero beside a distant one stands for UTC."""
+    offsets = {zone.replace("UTC", "+00:00") for zone in zones}
+    return len(offsets) > 1 and ("+00:00" not in offsets or offsets <= {"-01:00", "+00:00", "+01:00"})

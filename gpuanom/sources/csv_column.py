@@ -56,6 +56,10 @@ class CsvColumn(NamedTuple):
     def type(self) -> pa.DataType:
         return self.reading.type if self.reading else pa.string()
 
+    def as_written_times(self) -> "CsvColumn":
+        """The column as text, in which whatever stands for a missing time is still missing."""
+        return self._replace(reading=_Reading(pa.string(), _unless_in(f"trim({self.raw})", MISSING)))
+
 
 def count_values(reader: CsvReader, dialect: Dialect, columns: list["ColumnCheck"], *others: str) -> list[int]:
     """One pass over the file, which fills in what each column has found, and gives the `others` totals."""
@@ -87,8 +91,7 @@ class ColumnCheck:
                 sql = _if_matches(value, _TIME_PATTERNS.get(own, ".*"), f"try_cast({value} as {own})")
                 self._readings[own] = _Reading(_TIME_TYPES[own], sql)
         else:
-            sql = _if_matches(value, "(?i:true|false)|t|f", f"{value}::BOOLEAN")  # PostgreSQL writes t and f
-            self._readings["boolean"] = _Reading(pa.bool_(), sql)
+            self._readings["boolean"] = _Reading(pa.bool_(), _if_matches(value, "(?i)true|false", f"{value}::BOOLEAN"))
 
     def add_separator_readings(self) -> None:
         value = self._value
@@ -158,8 +161,6 @@ class ColumnCheck:
             return _Reading(pa.null(), "null")
         if not fitting or self._holds_codes or sum("%" in key for key in fitting) > 1:  # several orders of a date
             return None
-        if fitting == ["boolean"] and self.found["first"] == "f" and self.found["distinct"] == 1:
-            return None  # It may as well stand for female.
         # Spreadsheets write semicolons between values where the comma is the decimal mark.
         may_have_commas = has_commas or (self._dialect.options["delim"] == ";" and not has_points)
         if fitting[0] == "float" and "comma" in fitting and may_have_commas:

@@ -28,8 +28,14 @@ def as_csv(frame, path, **options):
     return path
 
 
-@pytest.mark.parametrize("zone", ["America/New_York", "Europe/London"])
-@pytest.mark.parametrize(("start", "stop"), [("2024-02-01", "2024-02-20"), ("2024-03-01", "2024-04-05")])
+@pytest.mark.parametrize(
+    ("zone", "start", "stop"),
+    [
+        ("America/New_York", "2024-02-01", "2024-02-20"),
+        ("America/New_York", "2024-03-01", "2024-04-05"),
+        ("Europe/London", "2024-03-01", "2024-04-05"),
+    ],
+)
 def test_csv_times_keep_their_hour_through_daylight_saving(tmp_path, zone, start, stop):
     fitted = readings(start, stop, zone)
     from_csv = gpuanom.fit(as_csv(fitted, tmp_path / "fitted.csv"), by="hour(ts)")
@@ -41,14 +47,88 @@ def test_csv_times_keep_their_hour_through_daylight_saving(tmp_path, zone, start
         for model in (from_csv, clean, naive):
             np.testing.assert_allclose(scores_of(file, model, tmp_path), expected, 1e-6)
         np.testing.assert_allclose(from_csv.anomaly_score(later), expected, 1e-6)
+    if start == "2024-03-01":
+        with pytest.raises(InputError, match="in UTC"):
+            from_csv.anomaly_score(later.assign(ts=later["ts"].dt.tz_convert("UTC")))
 
 
 def test_times_from_a_distant_zone_or_in_utc_are_converted_to_the_fitted_offset(tmp_path):
     frame = readings("2024-02-01", "2024-02-10", "Europe/Berlin")
     model = gpuanom.fit(as_csv(frame, tmp_path / "a.csv"), by="hour(ts)")
     in_utc = frame["ts"].dt.tz_convert("UTC")
-    for times in (in_utc, in_utc.dt.tz_convert("Asia/Tokyo"), in_utc.dt.strftime("%Y-%m-%dT%H:%M:%SZ")):
+    for times in (
+        in_utc,
+        *map(in_utc.dt.tz_convert, ("Asia/Tokyo", "Etc/UTC")),
+        in_utc.dt.strftime("%Y-%m-%dT%H:%M:%SZ"),
+    ):
         np.testing.assert_array_equal(model.anomaly_score(frame.assign(ts=times)), model.anomaly_score(frame))
+
+
+@pytest.mark.parametrize(("fitted", "later"), [("Europe/Berlin", "UTC"), ("UTC", "Europe/Berlin")])
+def test_an_offset_of_zero_beside_one_of_an_hour_is_ambiguous(tmp_path, fitted, later):
+    model = gpuanom.fit(as_csv(readings("2024-02-01", "2024-02-05", fitted), tmp_path / "a.csv"), by="hour(ts)")
+    frame = readings("2024-02-05", "2024-02-06", later)
+    with pytest.raises(InputError, match=r"b\.csv.*daylight saving or a change to or from UTC"):
+        scores_of(as_csv(frame, tmp_path / "b.csv"), model, tmp_path)
+    with pytest.raises(InputError, match="daylight saving"):
+        model.score_rows([{"ts": frame["ts"][0].isoformat(), "load": 1}])
+
+
+def test_a_model_of_local_clocks_refuses_utc_and_reads_other_times_as_times(tmp_path):
+    model = gpuanom.fit(as_csv(readings("2024-03-01", "2024-03-20"), tmp_path / "a.csv"), by="hour(ts)")
+    frame = readings("2024-04-01", "2024-04-03")
+    in_utc = frame.assign(ts=frame["ts"].dt.tz_convert("UTC"))
+    for layout in ("%Y-%m-%dT%H:%M:%SZ", None):
+        with pytest.raises(InputError, match="in UTC"):
+            scores_of(as_csv(in_utc, tmp_path / "b.csv", date_format=layout), model, tmp_path)
+    for ts in (in_utc["ts"][0], in_utc["ts"][0].isoformat()):
+        with pytest.raises(InputError, match="in UTC"):
+            model.score_rows([{"ts": ts, "load": 1}])
+    naive = as_csv(frame, tmp_path / "b.csv", date_format="%Y-%m-%dT%H:%M:%S")
+    scores = scores_of(naive, model, tmp_path, where="ts < '2024-04-01 12:00'")
+    np.testing.assert_allclose(scores, model.anomaly_score(frame[:144]))
+
+
+def test_a_file_in_utc_beside_a_local_one_is_on_the_same_clock(tmp_path):
+    frame, folder = readings("2024-02-01", "2024-02-11"), tmp_path / "in"
+    folder.mkdir()
+    in_utc = frame.assign(ts=frame["ts"].dt.tz_convert("UTC"))
+    as_csv(frame[:2000], folder / "a.csv")
+    as_csv(in_utc[2000:], folder / "b.csv", date_format="%Y-%m-%dT%H:%M:%SZ")
+    expected = gpuanom.fit(in_utc, by="hour(ts)").anomaly_score(in_utc)
+    np.testing.assert_allclose(scores_of(folder, None, tmp_path, by="hour(ts)"), expected, 1e-6)
+
+
+def test_markers_and_distant_years_among_times_with_several_offsets(tmp_path):
+    file = as_csv(readings("2024-03-08", "2024-03-13"), tmp_path / "a.csv")
+    odd = [
+        "NaT",
+        "\\N",
+        "9999-12-31 23:59:59-05:00",
+        "0001-01-01 00:00:00-05:00",
+        "2024-03-09 01:00:00.123456789-05:00",
+    ]
+    file.write_text(file.read_text() + "".join(f"{text},5\n" for text in odd))
+    assert len(scores_of(file, None, tmp_path, by="hour(ts)")) == (5 * 24 - 1) * 12 + len(odd)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        pa.array([1e-5, 1e22, -0.0, np.inf, 1234567.125, 1234567.1]),
+        pa.array([0.1, 1e-5, 12.34], pa.float32()),
+        pa.array([datetime.time(6), datetime.time(18, 30)]),
+    ],
+)
+def test_a_keys_text_finds_its_group_even_beside_junk(rng, keys):
+    groups = rng.integers(0, len(keys), 2000)
+    model = gpuanom.fit(pa.table({"key": keys.take(groups), "load": 50 * groups + rng.normal(size=2000)}), by="key")
+    loads = 50.0 * np.arange(len(keys))
+    expected = model.anomaly_score(pa.table({"key": keys, "load": loads})).to_pylist()
+    rows = [{"key": str(key), "load": load} for key, load in zip(keys.to_pylist(), loads.tolist(), strict=True)]
+    for others in ([], [{"key": "junk", "load": 0}]):
+        assert [row["anomaly_score"] for row in model.score_rows(rows + others)][: len(keys)] == expected
+    assert max(expected) < model.threshold
 
 
 def test_where_picks_whole_local_days_of_times_with_several_offsets(tmp_path):
@@ -77,13 +157,13 @@ def test_dates_that_fit_one_order_are_read(tmp_path):
 
 
 def test_equal_numbers_have_one_key_and_other_spellings_do_not():
-    texts = ["0.1", "-2.5", "7.0", "1234.567", None]
+    texts = ["0.1", "-2.5", "7", "1234.567", None]
     numbers = [None if text is None else float(text) for text in texts]
     forms = [pa.array(numbers, kind) for kind in (pa.float32(), pa.float64())]
     forms += [forms[0].cast(pa.float64()), pa.array([text and Decimal(text) for text in texts])]
     for form in forms:
         np.testing.assert_array_equal(keys_of(form), keys_of(pa.array(texts)))
-    assert len(set(keys_of(pa.array(["1.1", "1.10", "v1", "v1.0", "1.1.0", ".0", "-.0", ""])))) == 8
+    assert len(set(keys_of(pa.array(["1.1", "1.10", "v1", "v1.0", "1", "1.0", ""])))) == 7
     assert len(set(keys_of(pa.array([0.1, np.nextafter(0.1, 1), np.inf, -np.inf, 2.0**63, -(2.0**63), np.nan])))) == 7
 
 
@@ -98,14 +178,11 @@ def test_a_float32_key_matches_the_same_table_as_csv(tmp_path, rng, option):
 
 
 @pytest.mark.parametrize("options", [{}, {"by": "ok"}, {"categorical": "ok"}])
-def test_postgresql_booleans_are_booleans(tmp_path, rng, options):
+def test_postgresql_booleans_match_a_boolean_model(tmp_path, rng, options):
     frame = pd.DataFrame({"ok": rng.random(1000) < 0.7, "load": rng.normal(size=1000)})
-    letters = frame.assign(ok=frame["ok"].map({True: "t", False: "f"}))
-    model = gpuanom.fit(as_csv(letters, tmp_path / "a.csv"), **options)
-    expected = gpuanom.fit(frame, **options).anomaly_score(frame)
-    np.testing.assert_allclose(model.anomaly_score(frame), expected)
-    only_false = as_csv(letters[~frame["ok"]], tmp_path / "b.csv")
-    np.testing.assert_allclose(scores_of(only_false, model, tmp_path), expected[~frame["ok"]])
+    letters, model = frame.assign(ok=frame["ok"].map({True: "t", False: "f"})), gpuanom.fit(frame, **options)
+    scores = scores_of(as_csv(letters, tmp_path / "a.csv"), model, tmp_path)
+    np.testing.assert_allclose(scores, model.anomaly_score(frame))
 
 
 def test_one_row_does_not_change_how_another_is_read(rng):
@@ -122,3 +199,14 @@ def test_one_row_does_not_change_how_another_is_read(rng):
     assert together[: len(same)] == [together[0]] * len(same) and not together[0]["is_anomaly"]
     with pytest.raises(InputError, match="Unicode"):
         model.score_rows([usual | {"lot": "\ud800"}])
+
+
+def test_keys_are_part_of_the_model_format():
+    """Saved models hold these hashes. Changing one needs a new format version, or old categories become unseen."""
+    values = [7, 0.1, "1.0", datetime.date(2024, 1, 2)]
+    assert [keys_of(pa.array([value]))[0] for value in values] == [
+        9648886400068060533,
+        10504896131746088366,
+        16382232718720263269,
+        13494792611949197478,
+    ]
