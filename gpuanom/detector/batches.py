@@ -41,9 +41,7 @@ def map_batches(
         result = function(rows.read(start, stop, device))
         out[start:stop] = result if stays_on_gpu else device.get_staged(result)
 
-    postponed: list[tuple[int, int]] = []
-
-    def compute_or_halve(start: int, stop: int, is_alone: bool = True) -> None:
+    def compute_or_halve(start: int, stop: int) -> None:
         # A loop, since a closure that called itself would keep `rows` alive until the next garbage collection.
         step = stop - start
         while start < stop:
@@ -52,28 +50,33 @@ def map_batches(
                 start += step
                 continue
             except MemoryError:
-                if step <= _FEWEST_ROWS and is_alone:
+                if step <= _FEWEST_ROWS:
                     raise
-            if step <= _FEWEST_ROWS:  # Another thread's batch may hold all the memory.
-                postponed.append((start, stop))
-                return
             # Outside the handler, whose traceback would keep the failed batch's memory alive.
             logger.info("Out of memory on %s with %d rows; halving the batch.", device.name, step)
             device.release_memory()
             step //= 2
 
-    def on_own_stream(start: int, stop: int, is_alone: bool = False) -> None:
+    def on_own_stream(start: int, stop: int) -> None:
         with device.own_stream():
-            compute_or_halve(start, stop, is_alone)
+            compute_or_halve(start, stop)
+
+    postponed: list[tuple[int, int]] = []
+
+    def compute_or_postpone(start: int, stop: int) -> None:
+        try:
+            on_own_stream(start, stop)
+        except MemoryError:  # Another thread's batch may hold all the memory.
+            postponed.append((start, stop))
 
     if stays_on_gpu:
         for start in range(0, count, batch_rows):
             compute_or_halve(start, min(start + batch_rows, count))
         return out
     even_share = -(-count // thread_count())
-    parallel_ranges(on_own_stream, count, min(batch_rows, max(even_share, batch_rows // 8, 1)))
+    parallel_ranges(compute_or_postpone, count, min(batch_rows, max(even_share, batch_rows // 8, 1)))
     for start, stop in postponed:
-        on_own_stream(start, stop, is_alone=True)
+        on_own_stream(start, stop)
     if rows.on_gpu:
         import cupy
 

@@ -13,7 +13,8 @@ from gpuanom.jobs.executors.threads import Executor
 from gpuanom.jobs.sample import sample_rows
 from gpuanom.model.clocks import is_offset
 from gpuanom.model.columns import Columns
-from gpuanom.model.fields import as_numbers, in_fitted_types, leaves
+from gpuanom.model.fields import as_numbers, leaves
+from gpuanom.model.fitted_types import in_fitted_types
 from gpuanom.model.group_keys import TIME_KEY, GroupKey
 from gpuanom.model.options import FitOptions
 from gpuanom.model.roles import HEAD_ROWS, Choice, is_scored

@@ -42,16 +42,12 @@ def sample_rows(
     parts = np.split(positions, np.searchsorted(positions, starts[1:]))
     wanted = [(group, part - start) for group, part, start in zip(groups, parts, starts, strict=True) if len(part)]
     files = np.repeat([group.file_index for group, _ in wanted], [len(indices) for _, indices in wanted])
-    return *take_rows(reader, wanted, executor), files
+    chunks, tables = zip(*executor.map(_take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
+    return list(chain.from_iterable(chunks)), pa.concat_tables(tables), files
 
 
 def sample_positions(total: int, size: int | None, seed: int) -> np.ndarray:
     return np.sort(Population(total).sample(keys(seed, _ROWS, 0, 1), size or total)[0])
-
-
-def take_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor) -> Taken:
-    chunks, tables = zip(*executor.map(_take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
-    return list(chain.from_iterable(chunks)), pa.concat_tables(tables)
 
 
 def take_whole_rows(reader: Reader, wanted: Sequence[Wanted], executor: Executor) -> list[list[pa.Array]]:

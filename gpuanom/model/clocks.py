@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_text
-from gpuanom.model.fields import BLANK_PATTERN, as_text, matches
+from gpuanom.model.fields import BLANK_PATTERN, matches
 
-_OFFSET = r"(:\d\d(?:\.\d+)?)\s?(Z|[+-]\d\d(?::?\d\d)?)$"
+_OFFSET = r"(:\d\d(?:\.\d+)?)\s?(Z|UTC|[+-]\d\d(?::?\d\d)?)$"
 _ZERO_OFFSET = r":\d\d(\.\d+)?\s?(Z|UTC|[+-]00(:?00)?)\s*$"
 _UTC_NAMES = "UTC", "Etc/UTC", "GMT", "Etc/GMT"
 _DAYLIGHT_SAVING = timedelta(hours=1)
@@ -30,7 +30,7 @@ def utc_share(texts: Sequence[pa.Array]) -> float:
 def has_lost_its_clock(values: pa.Array, fitted_utc_share: float) -> bool:
     """Whether these times are in UTC, where the fitted text was local. London's winter has a zero offset too."""
     if is_text(values.type):
-        return not fitted_utc_share and utc_share([as_text(values)]) > 0
+        return not fitted_utc_share and bool(pc.any(matches(values, _ZERO_OFFSET)).as_py())
     zone = getattr(values.type, "tz", None)
     return fitted_utc_share < 1 if zone in _UTC_NAMES else zone == "+00:00" and not fitted_utc_share
 
@@ -42,12 +42,12 @@ def on_clock(values: pa.Array, zone: str | None) -> pa.Array:
     """
     if is_text(values.type):
         values = pc.if_else(matches(values, BLANK_PATTERN), None, pc.ascii_trim_whitespace(values))
-        for pattern, plain in ((r"(\.\d{6})\d+", r"\1"), (r" ?UTC$", "Z"), (_OFFSET, r"\1\2")):
-            values = pc.replace_substring_regex(values, pattern, plain)
+        values = pc.replace_substring_regex(values, r"(\.\d{6})\d+", r"\1")
         clock = pc.replace_substring_regex(values, _OFFSET, r"\1")
         written = clock.cast(pa.timestamp("us"))
         if not zone:
             return written
+        values = pc.replace_substring(pc.replace_substring_regex(values, _OFFSET, r"\1\2"), "UTC", "Z")
         instants = pc.if_else(pc.equal(clock, values), None, values).cast(pa.timestamp("us", zone))
         is_local = pc.invert(pc.ends_with(values, "Z"))
     elif zone and getattr(values.type, "tz", None):

@@ -1,7 +1,6 @@
 """The values that a model reads from a table: a column, a field of a struct, or one position of a list."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,11 @@ import pyarrow.compute as pc
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text, plain_numbers, stored_type
-from gpuanom.model.keys import per_value, spelling_of
+from gpuanom.model.keys import per_value
 
 # Commas count as thousands separators only where they cannot be decimal commas, as in 1,234.5 and 1,234,567.
 NUMBER_PATTERN = r"^\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|\d{1,3}(,\d{3})+(\.\d+|,\d{3})|inf|infinity)\s*$"
 BLANK_PATTERN = r"^\s*(na|n/a|#n/a|nan|null|none|-|\?|)\s*$"
-_LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
 
 class Field(NamedTuple):
@@ -59,53 +57,6 @@ def read_fields(chunk: pa.RecordBatch, fields: Sequence[Field]) -> list[pa.Array
             values = pa.array(lists[field.path][field.position[0]])
         arrays.append(values)
     return arrays
-
-
-def in_fitted_types(
-    chunk: pa.RecordBatch, fitted: Mapping[str, pa.DataType], clocks: Collection[str]
-) -> pa.RecordBatch:
-    """CSV, JSON, Dask and folder names turn dates, decimals and booleans into text, or back. This undoes that.
-
-    Text in `clocks` that does not all convert is left for the group's key to read.
-    """
-    for name, kind in fitted.items():
-        if (index := chunk.schema.get_field_index(name)) < 0:
-            continue
-        given = stored_type((values := chunk.column(index)).type)
-        if is_text(kind) and getattr(given, "tz", None) == "UTC" and name not in clocks:
-            raise InputError(
-                f"Column {name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
-                "their local clock. Fit and score on the same kind of file."
-            )
-        if is_text(kind) and pa.types.is_date(given):
-            chunk = chunk.set_column(index, name, values.cast(given).cast(kind))
-        elif is_text(given) and not is_text(kind) and not (name in clocks and pa.types.is_timestamp(kind)):
-            try:
-                chunk = chunk.set_column(index, name, _parsed(values.cast(given), kind))
-            except pa.ArrowException:
-                if name not in clocks:
-                    chunk = chunk.set_column(index, name, _parsed_where_possible(values, kind))
-    return chunk
-
-
-def _parsed(texts: pa.Array, kind: pa.DataType) -> pa.Array:
-    if kind == pa.bool_():
-        texts = pc.replace_substring_regex(pc.replace_substring_regex(texts, "^t$", "1"), "^f$", "0")
-    if pa.types.is_time(kind):  # which Arrow parses only after a date
-        dated = pc.binary_join_element_wise("1970-01-01", texts.cast(pa.string()), " ")
-        return dated.cast(pa.timestamp("ns")).cast(kind)
-    return (texts.cast(pa.timestamp("ms")) if pa.types.is_date(kind) else texts).cast(kind)  # JSON adds a midnight
-
-
-def _parsed_where_possible(texts: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Text that has the same keys as the values that it spells. Text of another form keeps its own meaning."""
-    encoded = as_text(texts).dictionary_encode()
-    spellings = encoded.dictionary
-    candidates, parsed = np.flatnonzero(matches(spellings, _LIKE_A_VALUE)), spellings.to_pylist()
-    for at in candidates if is_number(kind) or is_moment(kind) else ():
-        with suppress(pa.ArrowException):
-            parsed[at] = spelling_of(_parsed(spellings.slice(at, 1), kind))
-    return pa.array(parsed, spellings.type).take(encoded.indices)
 
 
 def _struct_field(values: pa.Array, name: str, field: Field) -> pa.Array:

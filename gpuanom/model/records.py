@@ -98,7 +98,7 @@ def _array(values: Sequence[Any], fitted: pa.DataType | None) -> pa.Array:
             return pa.array(values, fitted)
     try:
         array = pa.array(values, from_pandas=True)  # for which NaN and NaT are missing
-    except (pa.ArrowException, OverflowError):  # such as numbers in some rows and text in others
+    except (pa.ArrowException, OverflowError):  # such as integers that are too long for 64 bits
         array = pa.array(map(_as_text, values), pa.string())
     return array.cast(fitted, safe=False) if fitted == pa.float32() and is_number(array.type) else array
 

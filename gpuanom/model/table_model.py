@@ -27,7 +27,8 @@ from gpuanom.inputs.arrow import is_moment, stored_type
 from gpuanom.inputs.frames import as_frame, like_frame
 from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
-from gpuanom.model.fields import Field, in_fitted_types
+from gpuanom.model.fields import Field
+from gpuanom.model.fitted_types import in_fitted_types
 from gpuanom.model.frames import map_frame, map_gpu_frame, with_fitted_columns
 from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
@@ -117,11 +118,6 @@ class TableModel:
     def inputs(self) -> list[str]:
         """The table's columns that the model reads."""
         return _columns_of([*self.columns.numbers, *self._other_fields])
-
-    @cached_property
-    def clocks(self) -> list[str]:
-        """The columns whose hour, weekday or month is a group's key."""
-        return _columns_of([key.field for key in self.groups.keys if key.time_part] if self.groups else [])
 
     @property
     def detectors(self) -> list[Detector]:
@@ -278,7 +274,7 @@ class TableModel:
 
     def encode(self, chunks: Sequence[pa.RecordBatch], device: Device, numbers: Array | None = None) -> EncodedRows:
         """The host's part of scoring: from Arrow columns that are named `inputs` to arrays. See `Columns.encode`."""
-        chunks = [in_fitted_types(chunk, self._fitted_types, self.clocks) for chunk in chunks]
+        chunks = [in_fitted_types(chunk, self._fitted_types, self._clocks) for chunk in chunks]
         rows = self.columns.encode(chunks, device, numbers)
         rows.lookups = {stage.name: stage.look_up(chunks) for stage in self.stages if stage.fields}
         return rows
@@ -380,6 +376,11 @@ class TableModel:
     def _other_inputs(self) -> list[str]:
         """The columns that are read for anything but a number feature."""
         return _columns_of(self._other_fields)
+
+    @cached_property
+    def _clocks(self) -> list[str]:
+        """The columns whose hour, weekday or month is a group's key."""
+        return _columns_of([key.field for key in self.groups.keys if key.time_part] if self.groups else [])
 
     @cached_property
     def _fitted_types(self) -> dict[str, pa.DataType]:
