@@ -143,10 +143,10 @@ def _require_numbers(dataset: Dataset, columns: Columns) -> None:
         is_boolean = any(own.name == field.name and own.type == pa.bool_() for own in columns.schema)
         for piece in dataset.row_groups if doubtful else ():
             if piece.layout in doubtful:
-                _require_numbers_in(dataset, piece, name, {name: pa.bool_()} if is_boolean else {})
+                _require_numbers_in(dataset, piece, name, [pa.field(name, pa.bool_())] if is_boolean else [])
 
 
-def _require_numbers_in(dataset: Dataset, piece: Piece, name: str, fitted: dict[str, pa.DataType]) -> None:
+def _require_numbers_in(dataset: Dataset, piece: Piece, name: str, fitted: list[pa.Field]) -> None:
     reader = Reader.of(dataset, [name], filtered=False)
     for batch in reader.batches([piece]):
         values = in_fitted_types(reader.chunk(batch), fitted, ())[0]

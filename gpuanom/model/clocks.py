@@ -49,25 +49,24 @@ def on_clock(values: pa.Array, zone: str | None) -> pa.Array:
             return written
         values = pc.replace_substring(pc.replace_substring_regex(values, _OFFSET, r"\1\2"), "UTC", "Z")
         instants = pc.if_else(pc.equal(clock, values), None, values).cast(pa.timestamp("us", zone))
-        is_local = pc.invert(pc.ends_with(values, "Z"))
     elif zone and getattr(values.type, "tz", None):
         instants = values.cast(pa.timestamp(values.type.unit, zone))
         if not is_offset(zone) or values.type.tz in (zone, *_UTC_NAMES):
             return instants
-        written, is_local = pc.local_timestamp(values), True
+        written = pc.local_timestamp(values)
     else:
         return values
     converted = pc.coalesce(pc.local_timestamp(instants), written)
     if not is_offset(zone):
         return converted
     is_near = pc.less_equal(pc.abs(pc.subtract(converted, written)), _DAYLIGHT_SAVING)
-    has_moved = pc.and_(pc.and_(is_near, pc.not_equal(converted, written)), is_local)
-    # An offset of zero is London's in winter, but it is also how many programs write UTC.
+    has_moved = pc.and_(is_near, pc.not_equal(converted, written))
+    # Programs write both UTC and London's winter time as +00:00 or Z.
     is_unclear = pc.and_(has_moved, zone == "+00:00" or pc.equal(written, instants.cast(written.type)))
     if pc.any(is_unclear).as_py():
         raise InputError(
             f"the fitted times had the offset {zone}, and {values.filter(is_unclear)[0]} has another, which may mean "
-            "daylight saving or a change to or from UTC. For daylight saving, fit again on rows from both sides of "
-            "the change, or on times with a named zone. For UTC, end the times with Z"
+            "daylight saving or a change to or from UTC. Fit again on times with a named zone, such as a Parquet "
+            "file's, or for daylight saving on rows from both sides of the change"
         )
     return pc.if_else(has_moved, written, converted)

@@ -1,6 +1,6 @@
 """Giving a later table's columns the types that they had when the model was fitted."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -12,17 +12,26 @@ from gpuanom.inputs.arrow import is_moment, is_number, is_text, stored_type
 from gpuanom.model.fields import as_text, matches
 from gpuanom.model.keys import spelling_of
 
+_LETTERS = pa.array(["t", "f", None], pa.large_string())  # as PostgreSQL writes booleans
+_HOLDS_LETTERS = b"gpuanom.t_and_f"
 _LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
 
-def in_fitted_types(
-    chunk: pa.RecordBatch, fitted: Mapping[str, pa.DataType], clocks: Collection[str]
-) -> pa.RecordBatch:
+def fitted_field(field: pa.Field, sample: Sequence[pa.RecordBatch]) -> pa.Field:
+    """A column as the model records it. Text of only t and f is marked, since it may later arrive as booleans."""
+    columns = (chunk[field.name] for chunk in sample)
+    if all(is_text(own.type) and pc.all(pc.is_in(as_text(own), _LETTERS)).as_py() for own in columns):
+        return field.with_metadata({_HOLDS_LETTERS: ""})
+    return field
+
+
+def in_fitted_types(chunk: pa.RecordBatch, fitted: Iterable[pa.Field], clocks: Collection[str]) -> pa.RecordBatch:
     """CSV, JSON, Dask and folder names turn dates, decimals and booleans into text, or back. This undoes that.
 
     Text in `clocks` that does not all convert is left for the group's key to read.
     """
-    for name, kind in fitted.items():
+    for field in fitted:
+        name, kind = field.name, stored_type(field.type)
         if (index := chunk.schema.get_field_index(name)) < 0:
             continue
         given = stored_type((values := chunk.column(index)).type)
@@ -31,7 +40,9 @@ def in_fitted_types(
                 f"Column {name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
                 "their local clock. Fit and score on the same kind of file."
             )
-        if is_text(kind) and pa.types.is_date(given):
+        if given == pa.bool_() and _HOLDS_LETTERS in (field.metadata or ()):
+            chunk = chunk.set_column(index, name, pc.if_else(values.cast(given), "t", "f"))
+        elif is_text(kind) and pa.types.is_date(given):
             chunk = chunk.set_column(index, name, values.cast(given).cast(kind))
         elif is_text(given) and not is_text(kind) and not (name in clocks and pa.types.is_timestamp(kind)):
             try:

@@ -17,6 +17,7 @@ from gpuanom.model import fields as readers
 from gpuanom.model.calendars import DATE_PATTERN, MONTH_PATTERN, is_calendar
 from gpuanom.model.columns import Columns, Levels
 from gpuanom.model.fields import Field, as_text, is_number_list, leaves, matches, read_fields
+from gpuanom.model.fitted_types import fitted_field
 from gpuanom.model.group_keys import parse_keys
 from gpuanom.model.keys import MISSING_KEY, keys_of
 from gpuanom.model.options import FitOptions
@@ -118,7 +119,7 @@ class Choice:
             tuple(self._leaves[name][0] for name in categories),
             tuple(Levels.of(seen[name].keys) for name in categories),
             frozenset(name for name in names if self.roles[name] == TEXT_NUMBER),
-            pa.schema([self._schema.field(name) for name in sorted(self.inputs)]),
+            pa.schema([fitted_field(self._schema.field(name), sample) for name in sorted(self.inputs)]),
         )
 
     @property

@@ -23,7 +23,7 @@ from gpuanom.detector.estimator import PublicClass
 from gpuanom.device import CPU, Device, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, is_dask
-from gpuanom.inputs.arrow import is_moment, stored_type
+from gpuanom.inputs.arrow import is_moment
 from gpuanom.inputs.frames import as_frame, like_frame
 from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
@@ -383,14 +383,14 @@ class TableModel:
         return _columns_of([key.field for key in self.groups.keys if key.time_part] if self.groups else [])
 
     @cached_property
-    def _fitted_types(self) -> dict[str, pa.DataType]:
-        """The types of the columns that would mean something else as text. A number feature parses its own text."""
-        return {
-            column.name: stored_type(column.type)
+    def _fitted_types(self) -> list[pa.Field]:
+        """The columns that would mean something else as text. A number feature parses its own text."""
+        return [
+            column
             for column in self.columns.schema
             if (column.name in self._other_inputs or column.type == pa.bool_() or is_moment(column.type))
             and not pa.types.is_nested(column.type)
-        }
+        ]
 
     def _score_records(self, rows: list[Record]) -> list[ScoredRow]:
         numbers, schema = plain_matrix(rows, self.columns), self.columns.schema

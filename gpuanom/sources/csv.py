@@ -110,7 +110,6 @@ class CsvSource(Source):
         return piece.file.read(columns, batch_rows)
 
 
-def _are_local_clocks(zones: set[str]) -> bool:
+def _are_local_clocks(offsets: set[str]) -> bool:
     """Whether these are several offsets that all seem local. Zero beside a distant one stands for UTC."""
-    offsets = {zone.replace("UTC", "+00:00") for zone in zones}
     return len(offsets) > 1 and ("+00:00" not in offsets or offsets <= {"-01:00", "+00:00", "+01:00"})

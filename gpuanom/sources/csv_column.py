@@ -195,9 +195,9 @@ def _orders(layout: str) -> list[str]:
 
 
 def _zone(offset: str) -> str:
-    """Arrow's name for an offset such as +09 or -0330. Without one, the zone is UTC."""
-    digits = offset.replace(":", "").ljust(5, "0")
-    return f"{digits[:3]}:{digits[3:]}" if offset else "UTC"
+    """Arrow's name for an offset such as +09 or -0330. Z gives none, and is not certain to mean the zone UTC."""
+    digits = (offset or "+00").replace(":", "").ljust(5, "0")
+    return f"{digits[:3]}:{digits[3:]}"
 
 
 def _unless_in(sql: str, texts: list[str]) -> str:

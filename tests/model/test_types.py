@@ -1,6 +1,7 @@
 """The same values give the same scores, whatever type a later file or request gives them."""
 
 import datetime
+import pickle
 from decimal import Decimal
 
 import numpy as np
@@ -59,7 +60,7 @@ def test_times_from_a_distant_zone_or_in_utc_are_converted_to_the_fitted_offset(
     for times in (
         in_utc,
         *map(in_utc.dt.tz_convert, ("Asia/Tokyo", "Etc/UTC")),
-        in_utc.dt.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        in_utc.dt.tz_convert("Asia/Tokyo").map(pd.Timestamp.isoformat),
     ):
         np.testing.assert_array_equal(model.anomaly_score(frame.assign(ts=times)), model.anomaly_score(frame))
 
@@ -72,6 +73,24 @@ def test_an_offset_of_zero_beside_one_of_an_hour_is_ambiguous(tmp_path, fitted, 
         scores_of(as_csv(frame, tmp_path / "b.csv"), model, tmp_path)
     with pytest.raises(InputError, match="daylight saving"):
         model.score_rows([{"ts": frame["ts"][0].isoformat(), "load": 1}])
+
+
+def test_london_times_that_end_in_z_in_winter_are_never_an_hour_off(tmp_path):
+    def saved(name, start, stop):
+        file = as_csv(readings(start, stop, "Europe/London"), tmp_path / name)
+        file.write_text(file.read_text().replace("+00:00", "Z"))
+        return file
+
+    winter, summer = saved("w.csv", "2024-02-01", "2024-02-05"), saved("s.csv", "2024-07-01", "2024-07-05")
+    for fitted, later in ((winter, summer), (summer, winter)):
+        model = gpuanom.fit(fitted, by="hour(ts)")
+        with pytest.raises(InputError, match="daylight saving"):
+            scores_of(later, model, tmp_path)
+        with pytest.raises(InputError, match="daylight saving"):
+            model.score_rows(pd.read_csv(later)[:1].to_dict("records"))
+    model = gpuanom.fit([winter, summer], by="hour(ts)")
+    for later in (winter, summer):
+        assert (scores_of(later, model, tmp_path) > model.threshold).mean() < 0.03
 
 
 def test_a_model_of_local_clocks_refuses_utc_and_reads_other_times_as_times(tmp_path):
@@ -178,11 +197,13 @@ def test_a_float32_key_matches_the_same_table_as_csv(tmp_path, rng, option):
 
 
 @pytest.mark.parametrize("options", [{}, {"by": "ok"}, {"categorical": "ok"}])
-def test_postgresql_booleans_match_a_boolean_model(tmp_path, rng, options):
+def test_postgresql_booleans_match_real_ones(tmp_path, rng, options):
     frame = pd.DataFrame({"ok": rng.random(1000) < 0.7, "load": rng.normal(size=1000)})
     letters, model = frame.assign(ok=frame["ok"].map({True: "t", False: "f"})), gpuanom.fit(frame, **options)
     scores = scores_of(as_csv(letters, tmp_path / "a.csv"), model, tmp_path)
     np.testing.assert_allclose(scores, model.anomaly_score(frame))
+    from_letters = pickle.loads(pickle.dumps(gpuanom.fit(tmp_path / "a.csv", **options)))
+    np.testing.assert_array_equal(from_letters.anomaly_score(frame), from_letters.anomaly_score(letters))
 
 
 def test_one_row_does_not_change_how_another_is_read(rng):
