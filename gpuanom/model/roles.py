@@ -114,12 +114,13 @@ class Choice:
         # In order of name, so that the order of columns in the files cannot change a model.
         names = sorted(self._candidates, key=lambda name: (name.casefold(), name))
         categories = [name for name in names if self.roles[name] == CATEGORY]
+        labels = {*categories, *(key.field.name for key in self.keys if not key.time_part)}
         return Columns(
             tuple(field for name in names if self.roles[name] != CATEGORY for field in self._fields(name)),
             tuple(self._leaves[name][0] for name in categories),
             tuple(Levels.of(seen[name].keys) for name in categories),
             frozenset(name for name in names if self.roles[name] == TEXT_NUMBER),
-            pa.schema([fitted_field(self._schema.field(name), sample) for name in sorted(self.inputs)]),
+            pa.schema([fitted_field(self._schema.field(name), sample, name in labels) for name in sorted(self.inputs)]),
         )
 
     @property

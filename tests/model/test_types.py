@@ -206,6 +206,19 @@ def test_postgresql_booleans_match_real_ones(tmp_path, rng, options):
     np.testing.assert_array_equal(from_letters.anomaly_score(frame), from_letters.anomaly_score(letters))
 
 
+@pytest.mark.parametrize("option", ["by", "categorical"])
+@pytest.mark.parametrize("label", ["7.0", "007", "1.10", "+7", "1e3"])
+def test_a_number_in_place_of_a_label_that_it_cannot_spell_is_refused(rng, option, label):
+    frame = pd.DataFrame({"code": rng.choice([label, "12", "2.5"], 900), "load": rng.normal(size=900)})
+    model = pickle.loads(pickle.dumps(gpuanom.fit(frame, **{option: "code"})))
+    numbers, usual = frame.astype({"code": float}), frame["code"] != label
+    with pytest.raises(InputError, match=f"'code' holds the number {float(label)}"):
+        model.anomaly_score(numbers)
+    with pytest.raises(InputError, match="'code' holds the number"):
+        model.score_rows([{"code": float(label), "load": 0}])
+    np.testing.assert_array_equal(model.anomaly_score(numbers[usual]), model.anomaly_score(frame[usual]))
+
+
 def test_one_row_does_not_change_how_another_is_read(rng):
     frame = readings("2024-03-01", "2024-03-09")
     days = [datetime.date(2024, 1, 1), datetime.date(2024, 1, 2)]
