@@ -7,7 +7,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal, Self, TypeAlias
@@ -168,10 +168,7 @@ class Location:
 
     def write(self, data: bytes, durable: bool = True) -> None:
         with self.replacing(durable) as target:
-            if isinstance(target, str):
-                self.fs.pipe_file(target, data)
-            else:
-                target.write(data)
+            write_bytes(data, target)
 
     @contextmanager
     def replacing(self, durable: bool = True, only_new: bool = False) -> Iterator[Any]:
@@ -214,6 +211,12 @@ class Location:
             raise
         finally:
             del remote.write  # a reference cycle would keep the file's buffer in memory
+
+
+def write_bytes(data: bytes, target: Any) -> None:
+    """Write to what `Location.replacing` gave."""
+    with open(target, "wb") if isinstance(target, str) else nullcontext(target) as file:
+        file.write(data)
 
 
 def _cause(error: BaseException, url: str, options: Mapping[str, Any]) -> str:

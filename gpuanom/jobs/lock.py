@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -19,6 +19,11 @@ from gpuanom.errors import GpuanomError, OutputError
 
 LOCK_NAME = ".gpuanom.lock"
 LEASE_SECONDS = 120
+
+T = TypeVar("T")
+Guard = Callable[[], None] | None  # if the lock can be lost, a check of it that can be sent to workers
+
+_MOST_CONFLICTS = 3
 
 
 class Lock:
@@ -30,13 +35,39 @@ class Lock:
     def stop_if_lost(self) -> None:
         """Like `require_held`, but it trusts a recent renewal, so it is cheap enough to call all the time."""
 
-    def guard(self) -> Callable[[], None] | None:
-        """If the lock can be lost, a check of it that can be sent to workers."""
+    def guard(self) -> Guard:
         return None
 
 
 def locked(folder: Location) -> AbstractContextManager[Lock]:
     return _file_lock(folder) if folder.is_local else _Lease(folder).held()
+
+
+def write_guarded(file: Location, write: Callable[[Any], T], guard: Guard, durable: bool = True) -> T:
+    """Write a file atomically, with `write(target)`.
+
+    Under a lease, a file is only ever created, and only the lease's holder removes one that is in the way. So a job
+    that wakes up after another has taken over cannot replace that job's output.
+    """
+
+    def attempt() -> T:
+        with file.replacing(durable, only_new=True) as target:
+            result = write(target)
+            if guard:
+                guard()
+        return result
+
+    if guard is None:
+        return attempt()
+    for _ in range(_MOST_CONFLICTS):
+        try:
+            return attempt()
+        except OutputError:
+            guard()
+            if not file.exists():
+                raise
+            file.remove()
+    return attempt()
 
 
 @contextmanager

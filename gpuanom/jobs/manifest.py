@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuanom.core.storage import Location
+from gpuanom.core.storage import Location, write_bytes
 from gpuanom.errors import OutputError
 from gpuanom.jobs import tally as columns
 from gpuanom.jobs.checks import Check
@@ -92,10 +92,10 @@ def rounded(seconds: Counter[str]) -> dict[str, float]:
     return {stage: round(value, 4) for stage, value in seconds.items()}
 
 
-def write_manifest(folder: Location, manifest: dict[str, Any]) -> None:
+def write_manifest(manifest: dict[str, Any], target: Any) -> None:
     """Writes one line per key, which is readable and still quick for 100,000 files."""
     lines = (f" {json.dumps(key)}: {json.dumps(value, default=_plain)}" for key, value in manifest.items())
-    (folder / MANIFEST).write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    write_bytes(("{\n" + ",\n".join(lines) + "\n}\n").encode(), target)
 
 
 def as_json(options: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from gpuanom.core.model_file import is_safetensors
 from gpuanom.core.storage import TEMPORARY_SUFFIX, Location
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import ModelFileError, OutputError
-from gpuanom.jobs.lock import Lock
+from gpuanom.jobs.lock import Lock, write_guarded
 from gpuanom.jobs.manifest import MANIFEST, as_json, fingerprint, is_cut_short, read_manifest
 from gpuanom.jobs.tally import FILE, Tally
 from gpuanom.jobs.unit import Unit
@@ -126,6 +126,9 @@ class Output:
         self._model.write(model)  # It is replaced and never removed, since it may be the file that `model` names.
         self.model_sha256 = _sha256(model)
         self._write_job(self.identity, [*results, MODEL, MANIFEST, *(f"{SCORES}/{unit.part}" for unit in units)])
+
+    def write_result(self, name: str, write: Callable[[Any], None]) -> None:
+        write_guarded(self.folder / name, write, self.lock.guard())
 
     @property
     def files(self) -> list[str]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -24,7 +25,7 @@ from gpuanom.jobs.executors.threads import Executor, limited_threads, open_execu
 from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.folders import stored_columns
 from gpuanom.jobs.lock import LOCK_NAME, locked
-from gpuanom.jobs.manifest import describe_job, read_manifest, rounded, write_manifest
+from gpuanom.jobs.manifest import MANIFEST, describe_job, read_manifest, rounded, write_manifest
 from gpuanom.jobs.output import (
     MODEL,
     SCORES,
@@ -275,11 +276,10 @@ class _Job:
         manifest = describe_job(dataset, model, roles, work.only_flagged, tally, checks)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}
-        out.lock.require_held()
         with timed(self.seconds, "report"):
-            write_results(out.folder, dataset, top, model, tally, manifest, report, executor)
+            write_results(out, dataset, top, model, tally, manifest, report, executor)
         manifest |= {"seconds": rounded(self.seconds), "files": out.files}
-        write_manifest(out.folder, manifest)
+        out.write_result(MANIFEST, partial(write_manifest, manifest))
 
     def _fit(self, fitting: FitOptions) -> bytes:
         self.shown.stage("Fitting")

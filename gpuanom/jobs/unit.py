@@ -4,20 +4,21 @@ import posixpath
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from gpuanom.core.storage import Location
 from gpuanom.core.threads import pipelined, prefetched, thread_count
 from gpuanom.device import Device
-from gpuanom.errors import InputError, OutputError
+from gpuanom.errors import InputError
 from gpuanom.jobs.executors.threads import heartbeat, in_background
 from gpuanom.jobs.folders import output_folders
+from gpuanom.jobs.lock import Guard, write_guarded
 from gpuanom.jobs.tally import ROWS, GroupCounter, Tally
 from gpuanom.jobs.writing import scores_schema, scores_table, sync, write_scores
 from gpuanom.model.batch import EncodedRows
@@ -30,7 +31,6 @@ T = TypeVar("T")
 
 FEWEST_UNIT_ROWS, _ROWS_AT_ONCE, _MOST_UNIT_FILES = 1 << 16, 1 << 21, 128
 _UNITS_WANTED = 256  # Enough to keep a large machine's cores busy until the end.
-_MOST_CONFLICTS = 3
 _MOST_UNITS = 50_000  # A scheduler spends milliseconds on each unit.
 
 
@@ -67,7 +67,7 @@ class Work:
     scores: Location
     tallies: Location
     only_flagged: bool
-    require_lease: Callable[[], None] | None  # on object storage, where another job may take the folder over
+    guard: Guard
 
 
 def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
@@ -89,26 +89,15 @@ def plan_units(dataset: Dataset, reader: Reader) -> list[Unit]:
 
 
 def score_unit(work: Work, unit: Unit) -> Tally:
-    """Write the unit's part, then its tally. Each is written atomically, so running a unit twice does no harm.
-
-    Under a lease, a part is only ever created, and only the lease's holder removes one that is in the way. So a job
-    that wakes up after another has taken over cannot replace that job's scores.
-    """
-    if work.require_lease is None:
-        return _write_part(work, unit)
+    """Write the unit's part, then its tally. Each is written atomically, so running a unit twice does no harm."""
     part = work.scores / unit.part
-    for _ in range(_MOST_CONFLICTS):
-        try:
-            return _write_part(work, unit)
-        except OutputError:
-            work.require_lease()
-            if not part.exists():
-                raise
-            part.remove()
-    return _write_part(work, unit)
+    tally = write_guarded(part, partial(_write_part, work, unit), work.guard, durable=False)
+    tally.part_bytes = part.size()
+    in_background(partial(_record_as_finished, part, work.tallies / unit.tally_name, tally.encode()))
+    return tally
 
 
-def _write_part(work: Work, unit: Unit) -> Tally:
+def _write_part(work: Work, unit: Unit, target: Any) -> Tally:
     model, reader, threads = work.model, work.reader, thread_count()
     device = model.device_for(work.n_rows, work.device)
     schema, stride = scores_schema(reader.carried), (work.n_rows >> 16) | 1
@@ -140,13 +129,9 @@ def _write_part(work: Work, unit: Unit) -> Tally:
             with timed(tally.seconds, "write"):
                 yield table
 
-    part, expects_gaps = work.scores / unit.part, bool(model.profile.shares[:, MISSING].any())
-    with part.replacing(durable=False, only_new=True) as target, closing(tables()) as scored:
-        write_scores(scored, schema, target, expects_gaps)
-        if work.require_lease:
-            work.require_lease()
-    tally.groups, tally.part_bytes = groups.table(), part.size()
-    in_background(partial(_record_as_finished, part, work.tallies / unit.tally_name, tally.encode()))
+    with closing(tables()) as scored:
+        write_scores(scored, schema, target, expects_gaps=bool(model.profile.shares[:, MISSING].any()))
+    tally.groups = groups.table()
     return tally
 
 

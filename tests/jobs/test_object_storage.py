@@ -237,11 +237,12 @@ def test_credentials_in_an_s3_url_are_refused_without_being_shown(bucket, storag
 
 
 @pytest.mark.parametrize("loses_lease", [True, False])
-def test_a_part_that_appears_during_an_upload_is_replaced_only_by_the_leases_holder(loses_lease, bucket, server):
-    part, lease, seen = bucket / "out/scores/k=1/part-000000.parquet", bucket / "out" / LOCK_NAME, []
+@pytest.mark.parametrize("name", ["scores/k=1/part-000000.parquet", "top.parquet", "top.csv", "manifest.json"])
+def test_a_file_that_appears_during_an_upload_is_replaced_only_by_the_leases_holder(name, loses_lease, bucket, server):
+    part, lease, seen = bucket / "out" / name, bucket / "out" / LOCK_NAME, []
 
     def another_job_writes_first(method, url):
-        if method == "PUT" and "part-000000" in url and not seen:
+        if method == "PUT" and name.split("/")[-1] in url and not seen:
             seen.append(url)
             part.write(b"another job's")
             if loses_lease:
@@ -250,4 +251,4 @@ def test_a_part_that_appears_during_an_upload_is_replaced_only_by_the_leases_hol
     server.fault = another_job_writes_first
     with pytest.raises(OutputError, match="lost its lease") if loses_lease else nullcontext():
         gpuanom.score(f"{bucket}/in", f"{bucket}/out", storage_options=server.options, **FAST)
-    assert part.read(0, 4) == (b"anot" if loses_lease else b"PAR1")
+    assert (part.read() == b"another job's") == loses_lease
