@@ -21,6 +21,9 @@ from gpuanom.forest.scaling import SMALLEST
 # An operation that all of a team's lanes call together: `lowest`, `rank` or `sync`.
 Collective = Callable[..., Any]
 
+# The number of lanes is a constant to the compiler only once these functions are inlined.
+_inlined = register_jitable(forceinline=True)
+
 # Columns are drawn at random this many times before all are searched for one that varies.
 _RANDOM_COLUMN_TRIES = 4
 # A weight in this range times any scaled value is a normal float, and even the widest column gets a weight.
@@ -52,7 +55,7 @@ class Workspace(NamedTuple):
     split_counts: Array
 
 
-@register_jitable
+@_inlined
 def _column_range(
     lane: int, lanes: int, lowest: Collective, sample: Array, rows: Array, column: int
 ) -> tuple[np.float32, np.float32]:
@@ -64,7 +67,7 @@ def _column_range(
     return lowest(low), -lowest(-high)
 
 
-@register_jitable
+@_inlined
 def _all_ranges(
     lane: int, lanes: int, lowest: Collective, sample: Array, rows: Array, pool: Array, ranges: Array
 ) -> int:
@@ -77,7 +80,7 @@ def _all_ranges(
     return varying
 
 
-@register_jitable
+@_inlined
 def _between(low: np.float32, high: np.float32, share: float) -> np.float32:
     point = np.float32(np.float64(low) + share * np.float64(np.float32(high - low)))
     if abs(point) < SMALLEST:  # no value lies strictly between 0 and SMALLEST
@@ -85,7 +88,7 @@ def _between(low: np.float32, high: np.float32, share: float) -> np.float32:
     return point
 
 
-@register_jitable
+@_inlined
 def _axis_cut(low: np.float32, high: np.float32, key: np.uint64, column: int, tag_mask: int) -> np.float32:
     cut = _between(low, high, fraction(key, 0))
     tagged = (np.int64(np.float32(cut).view(np.uint32)) & ~tag_mask) | (column & tag_mask)
@@ -96,7 +99,7 @@ def _axis_cut(low: np.float32, high: np.float32, key: np.uint64, column: int, ta
     return cut if cut < high else low
 
 
-@register_jitable
+@_inlined
 def _axis_split(
     lane: int, lanes: int, lowest: Collective, rules: Rules, rows: Array, pool: Array, ranges: Array, key: np.uint64
 ) -> tuple[np.int64, np.float32]:
@@ -118,7 +121,7 @@ def _axis_split(
     return np.int64(-1), np.float32(0)
 
 
-@register_jitable
+@_inlined
 def _oblique_split(
     rules: Rules,
     normals: Array,
@@ -163,7 +166,7 @@ def _oblique_split(
     return np.float32(cut)
 
 
-@register_jitable
+@_inlined
 def _projection(sample: Array, row: int, columns: Array, normal: Array) -> np.float32:
     dot = 0.0
     for term in range(len(normal)):
@@ -171,7 +174,7 @@ def _projection(sample: Array, row: int, columns: Array, normal: Array) -> np.fl
     return np.float32(dot)
 
 
-@register_jitable
+@_inlined
 def grow_tree(
     lane: int,
     lanes: int,
@@ -229,7 +232,7 @@ def grow_tree(
                 value = _projection(rules.sample, rows[index], columns, normal)
             rows[index] ^= -np.int32(value > cut)
         for first in range(0, len(rows), lanes):
-            active = min(lanes, len(rows) - first)
+            active = max(1, min(lanes, len(rows) - first))  # the 1 shows the compiler that a single lane is active
             marked = rows[np.uint32(first + lane)] if lane < active else np.int32(0)
             before, total = rank(marked < 0)
             if lane < active:
