@@ -94,7 +94,7 @@ def _take_whole(reader: Reader, wanted: list[Wanted]) -> list[list[pa.Array]]:
     # One row group at a time, so that its file's footer is parsed once.
     for (piece, positions), (start, narrow) in product(wanted, zip(starts, readers, strict=True)):
         for batch in _picked(narrow, piece, positions, by_position=True):
-            for index, values in enumerate(batch.features, start):
+            for index, values in enumerate(batch.features.columns, start):
                 chunks[index].append(values)
     return chunks
 
@@ -114,11 +114,12 @@ def _picked(reader: Reader, piece: Piece, indices: np.ndarray, by_position: bool
         own = indices[np.searchsorted(indices, start) : np.searchsorted(indices, stop)]
         inside = np.searchsorted(batch.positions, own) if by_position else own - start
         if len(inside):
-            arrays = [*batch.features, *batch.carried]
+            arrays, names = [*batch.features.columns, *batch.carried], batch.features.schema.names
             taken = pa.record_batch(arrays, names=[""] * len(arrays)).take(inside).columns
             # A few rows must not keep their row group's whole dictionary alive.
             taken = [own.dictionary_decode() if pa.types.is_dictionary(own.type) else own for own in taken]
-            yield Batch(piece, batch.positions[inside], taken[: len(batch.features)], taken[len(batch.features) :])
+            features = pa.record_batch(taken[: len(names)], names)
+            yield Batch(piece, batch.positions[inside], features, taken[len(names) :])
         if stop > indices[-1]:
             return
         start = stop

@@ -276,6 +276,7 @@ class _Job:
         manifest = describe_job(dataset, model, roles, work.only_flagged, tally, checks)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}
+        out.lock.require_held()
         with timed(self.seconds, "report"):
             write_results(out, dataset, top, model, tally, manifest, report, executor)
         manifest |= {"seconds": rounded(self.seconds), "files": out.files}

@@ -88,7 +88,7 @@ def _read_windows(search: _Search, task: tuple[Piece, list[_Window]]) -> list[tu
     found = []
     for batch in search.reader.batches([piece]):
         heartbeat(0)
-        offsets, chunk = batch.positions - piece.first_row, pa.record_batch(batch.features, search.names)
+        offsets, chunk = batch.positions - piece.first_row, pa.record_batch(batch.features.columns, search.names)
         for window in windows:
             start, stop = np.searchsorted(offsets, [window.start, window.stop])
             if len(near := chunk.slice(start, stop - start)):

@@ -129,8 +129,9 @@ def _write_part(work: Work, unit: Unit, target: Any) -> Tally:
             with timed(tally.seconds, "write"):
                 yield table
 
+    expects_gaps = bool(model.profile.shares[:, MISSING].any())
     with closing(tables()) as scored:
-        write_scores(scored, schema, target, expects_gaps=bool(model.profile.shares[:, MISSING].any()))
+        write_scores(scored, schema, target, expects_gaps)
     tally.groups = groups.table()
     return tally
 

@@ -76,13 +76,11 @@ class CsvFile(SourceFile):
                 kept = np.flatnonzero(~records[0].to_numpy(zero_copy_only=False))
                 arrays = (records if len(kept) == len(records) else records.take(kept)).columns[1:]
                 if len(kept):
-                    yield Rows(
-                        position + kept,
-                        {
-                            name: pa.nulls(len(kept)) if own.type == pa.null() else values.cast(own.type)
-                            for (name, own), values in zip(wanted.items(), arrays, strict=True)
-                        },
-                    )
+                    typed = {
+                        name: pa.nulls(len(kept)) if own.type == pa.null() else values.cast(own.type)
+                        for (name, own), values in zip(wanted.items(), arrays, strict=True)
+                    }
+                    yield Rows(position + kept, pa.record_batch(typed))
                 position += len(records)
         self.require_unchanged()
 

@@ -64,9 +64,8 @@ class DaskFrameSource(Source):
         for index in piece.groups:
             for table in self._tables(index, columns):
                 for positions, arrays in table_rows(table, columns, position, batch_rows):
-                    yield Rows(
-                        positions, {name: as_type(arrays[name], self._schema.field(name).type) for name in columns}
-                    )
+                    typed = [as_type(arrays[name], self._schema.field(name).type) for name in columns]
+                    yield Rows(positions, pa.record_batch(typed, columns))
                 position += len(table)
 
     def _tables(self, index: int, columns: Sequence[str]) -> Iterator[pa.Table]:

@@ -67,8 +67,8 @@ def table_rows(table: pa.Table, columns: Sequence[str], first_row: int, batch_ro
     step = max(1, min(batch_rows, BATCH_BYTES * count // max(chosen.nbytes, 1)))
     for start in range(0, count, step):
         parts = (column.slice(start, step) for column in chosen.columns)
-        arrays = (part.chunk(0) if part.num_chunks == 1 else part.combine_chunks() for part in parts)
-        yield Rows(first_row + np.arange(start, min(start + step, count)), dict(zip(columns, arrays, strict=True)))
+        arrays = [part.chunk(0) if part.num_chunks == 1 else part.combine_chunks() for part in parts]
+        yield Rows(first_row + np.arange(start, min(start + step, count)), pa.record_batch(arrays, columns))
 
 
 def arrow_table(data: object, keep_index: bool = True) -> pa.Table | None:

@@ -22,6 +22,7 @@ _MOST_BYTES_AT_ONCE = 1 << 27
 _FIRST_VARIABLE_ROWS, _MOST_VARIABLE_ROWS = 256, 1 << 14
 _MOST_DICTIONARY_BYTES = 1 << 17
 _COUNTING = np.arange(1 << 18)
+_COUNTING.flags.writeable = False
 
 
 class ParquetSource(Source):
@@ -60,8 +61,7 @@ class ParquetSource(Source):
                 # Checked after the read, so that no row of a newer file gets out. Each remote check is a request.
                 if file.location.is_local or position in (piece.first_row, piece.first_row + piece.n_rows - count):
                     file.require_unchanged()
-                positions = np.add(_COUNTING[:count], position, out=pooled((count,), "i8"))
-                yield Rows(positions, dict(zip(records.schema.names, records.columns, strict=True)))
+                yield Rows(_counting(position, count), records)
                 position += count
 
     def _open(self, file: SourceFile, handle: Handle, **options: Any) -> pq.ParquetFile:
@@ -114,6 +114,13 @@ class ParquetSource(Source):
                     rows = min(most_rows, _rows_that_fit(len(records), decoded_bytes))
                     parquet.reader.set_batch_size(rows)
                 yield records
+
+
+def _counting(start: int, count: int) -> np.ndarray:
+    """`np.arange(start, start + count)`, without touching fresh memory."""
+    if start + count <= len(_COUNTING):
+        return _COUNTING[start : start + count]
+    return np.add(_COUNTING[:count], start, out=pooled((count,), "i8"))
 
 
 def _chunks(

@@ -12,8 +12,8 @@ import pyarrow as pa
 from gpuanom.core.threads import thread_count
 from gpuanom.errors import InputError
 from gpuanom.sources.dataset import Dataset, partition_value
-from gpuanom.sources.schema import Column, as_type
-from gpuanom.sources.source import BATCH_BYTES, Piece, Source
+from gpuanom.sources.schema import Column, Layout, as_type
+from gpuanom.sources.source import BATCH_BYTES, Piece, Rows, Source
 from gpuanom.sources.where import Condition
 
 BATCH_CELLS = 1 << 22
@@ -24,7 +24,7 @@ MOST_CELLS_AT_ONCE = 1 << 25  # row groups are joined into pieces of up to this 
 class Batch(NamedTuple):
     piece: Piece
     positions: np.ndarray  # each row's position in its file
-    features: list[pa.Array]  # in the file's own types, and text may be dictionary-encoded
+    features: pa.RecordBatch  # under any names and in the file's own types; text may be dictionary-encoded
     carried: list[pa.Array]  # in the dataset's types
     rows_before: int = 0  # the file's rows before this batch, without deleted ones
     mask: pa.Array | None = None  # which of the rows that were read `where` kept
@@ -33,6 +33,14 @@ class Batch(NamedTuple):
     def ordinals(self) -> np.ndarray:
         """The positions that the rows would have if the file had been written without its deleted rows."""
         return self.rows_before + (np.arange(len(self.positions)) if self.mask is None else np.flatnonzero(self.mask))
+
+
+class _Plan(NamedTuple):
+    """A reader's columns under one file's names."""
+
+    stored: list[str]
+    categories: set[str]
+    features: list[str] | None  # None unless the file holds every feature in a form that needs no change
 
 
 @dataclass(frozen=True)
@@ -71,39 +79,50 @@ class Reader:
 
     def chunk(self, batch: Batch) -> pa.RecordBatch:
         """The batch's features under their names, as a model takes them."""
-        return pa.record_batch(batch.features, names=[column.name for column in self.features])
+        return as_chunks([batch], [column.name for column in self.features])[0]
 
     def _read(self, piece: Piece, use_threads: bool) -> Iterator[Batch]:
-        spelling, count = piece.layout.spelling, 0
-        stored = [spelling[name] for name in self.columns if name in spelling]
-        categories = {spelling[column.name] for column in self.features if column.name in spelling}
-        # A carried column is decoded, so the source must see its full size when it chooses the size of a batch.
-        categories -= {spelling.get(column.name) for column in self.carried}
-        for positions, columns in self.source.read(
-            piece, stored, batch_rows=self.batch_rows, categories=categories, use_threads=use_threads
+        plan, count = self._plan(piece.layout), 0
+        for rows in self.source.read(
+            piece, plan.stored, batch_rows=self.batch_rows, categories=plan.categories, use_threads=use_threads
         ):
-            by_name = {name: piece.layout.plain(name, columns[name]) for name in stored}
-            yield self._batch(piece, by_name, positions, piece.rows_before + count)
-            count += len(positions)
+            yield self._batch(piece, rows, plan.features, piece.rows_before + count)
+            count += len(rows.positions)
         if count != piece.n_rows:
             raise InputError(f"{piece.file.location} is damaged: {piece.n_rows:,} rows were expected, not {count:,}.")
 
-    def _batch(self, piece: Piece, by_name: dict[str, pa.Array], positions: np.ndarray, rows_before: int) -> Batch:
-        column_of = partial(self._column, piece, by_name, len(positions))
-        features = [_feature(column_of(column.name), column) for column in self.features]
+    def _plan(self, layout: Layout) -> _Plan:
+        spelling = layout.spelling
+        stored = [spelling[name] for name in self.columns if name in spelling]
+        features = [spelling[column.name] for column in self.features if column.name in spelling]
+        # A carried column is decoded, so the source must see its full size when it chooses the size of a batch.
+        categories = set(features) - {spelling.get(column.name) for column in self.carried}
+        are_ready = len(features) == len(self.features) and layout.converted.isdisjoint(features)
+        return _Plan(stored, categories, features if are_ready and not self._has_mixed_features else None)
+
+    @cached_property
+    def _has_mixed_features(self) -> bool:
+        return any(column.is_mixed for column in self.features)
+
+    def _batch(self, piece: Piece, rows: Rows, ready_features: list[str] | None, rows_before: int) -> Batch:
+        column_of, positions = partial(self._column, piece, rows), rows.positions
+        if ready_features is None:
+            features = pa.record_batch({own.name: _feature(column_of(own.name), own) for own in self.features})
+        else:  # Making a Python object of each column would take a tenth of a small file's time.
+            features = rows.columns.select(ready_features)
         carried = [_carried(column_of(column.name), column, piece) for column in self.carried]
         if self.where is None:
             return Batch(piece, positions, features, carried, rows_before)
         mask = self.where.mask(column_of)
-        features, carried = ([array.filter(mask) for array in arrays] for arrays in (features, carried))
+        features, carried = features.filter(mask) if self.features else features, [own.filter(mask) for own in carried]
         return Batch(piece, positions[mask.to_numpy(zero_copy_only=False)], features, carried, rows_before, mask)
 
-    def _column(self, piece: Piece, by_name: dict[str, pa.Array], count: int, name: str) -> pa.Array:
-        if name in piece.layout.spelling:
-            return by_name[piece.layout.spelling[name]]
+    def _column(self, piece: Piece, rows: Rows, name: str) -> pa.Array:
+        if (stored := piece.layout.spelling.get(name)) is not None:
+            return piece.layout.plain(stored, rows.columns[stored])
         if self.columns[name].is_partition:
-            return pa.repeat(partition_value(piece.file, self.columns[name]), count)
-        return pa.nulls(count)
+            return pa.repeat(partition_value(piece.file, self.columns[name]), len(rows.positions))
+        return pa.nulls(len(rows.positions))
 
 
 def _feature(values: pa.Array, column: Column) -> pa.Array:
@@ -124,9 +143,9 @@ def _carried(values: pa.Array, column: Column, piece: Piece) -> pa.Array:
 
 def as_chunks(batches: Sequence[Batch], names: Sequence[str]) -> list[pa.RecordBatch]:
     """The batches' features under these names. Small batches are joined, since each costs a model time per column."""
-    chunks = [pa.RecordBatch.from_arrays(batch.features, names) for batch in batches]
-    runs = [list(run) for _, run in groupby(chunks, lambda chunk: chunk.schema)]
-    return [pa.concat_batches(run) if len(run) > 1 else run[0] for run in runs]
+    runs = [list(run) for _, run in groupby((batch.features for batch in batches), lambda features: features.schema)]
+    joined = (pa.concat_batches(run) if len(run) > 1 else run[0] for run in runs)
+    return [pa.record_batch(features.columns, names) for features in joined]
 
 
 def positions_of(batches: Sequence[Batch]) -> np.ndarray:
@@ -144,7 +163,7 @@ def gathered(batches: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
         if len(batch.positions):
             run.append(batch)
             count += len(batch.positions)
-            size += sum(array.get_total_buffer_size() for array in (*batch.features, *batch.carried))
+            size += sum(array.get_total_buffer_size() for array in (batch.features, *batch.carried))
         if 2 * count >= rows or size >= BATCH_BYTES:
             yield run
             run, count, size = [], 0, 0

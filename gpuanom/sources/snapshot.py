@@ -171,9 +171,10 @@ class SnapshotSource(ParquetSource):
                 continue
             if start < stop:
                 kept = np.delete(np.arange(len(positions)), deleted[start:stop] - positions[0])
-                positions, arrays = positions[kept], {name: values.take(kept) for name, values in arrays.items()}
+                positions, arrays = positions[kept], arrays.take(kept) if arrays.num_columns else arrays
             found = {name: layout.plain(names[name], arrays[names[name]]) for name in columns if name in names}
-            yield Rows(positions, {name: self._column(file, name, found.get(name), len(positions)) for name in columns})
+            conforming = [self._column(file, name, found.get(name), len(positions)) for name in columns]
+            yield Rows(positions, pa.record_batch(conforming, columns))
 
     def _stored_columns(self, file: SourceFile, stored: pa.Schema) -> tuple[dict[str, str], Layout]:
         """The file's name for each of the table's columns that it holds, and its own layout."""

@@ -41,7 +41,7 @@ class Rows(NamedTuple):
     """One batch of a piece."""
 
     positions: np.ndarray  # each row's `source_row`, ascending; deleted rows leave gaps
-    columns: dict[str, pa.Array]
+    columns: pa.RecordBatch
 
 
 class Needs(NamedTuple):

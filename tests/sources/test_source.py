@@ -27,7 +27,7 @@ class StreamsWithDeletedRows(Source):
         table = pa.ipc.open_stream(piece.file.location.read()).read_all()
         for group in piece.groups:
             live = LIVE[group == LIVE // 100]
-            yield Rows(live, {name: table[name].take(live).combine_chunks() for name in columns})
+            yield Rows(live, pa.record_batch({name: table[name].take(live).combine_chunks() for name in columns}))
 
 
 def test_a_registered_source_scores_as_parquet_does(tmp_path, monkeypatch):

@@ -127,8 +127,8 @@ def test_stored_dictionaries_are_read_as_such_and_other_features_untouched(kind,
     table = pa.table({"s": [{"a": "x", "b": 1}] * 3, "t": pa.array(["b", None, "a"], kind), "v": [[1.0], [], None]})
     options = {"use_dictionary": False, "column_encoding": {"t": encoding}} if encoding else {}
     [batch] = batches(write(tmp_path, [table], **options), ["s", "t", "v"])
-    assert [values.to_pylist() for values in batch.features] == [values.to_pylist() for values in table.columns]
-    struct, text, vector = (values.type for values in batch.features)
+    assert [values.to_pylist() for values in batch.features.columns] == [values.to_pylist() for values in table.columns]
+    struct, text, vector = (values.type for values in batch.features.columns)
     assert pa.types.is_dictionary(text) == (not encoding) and is_text(text)
     assert (struct, vector) == (table["s"].type, table["v"].type)
 
