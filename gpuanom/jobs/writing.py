@@ -97,6 +97,7 @@ def write_scores(tables: Iterable[pa.Table], schema: pa.Schema, target: Any, exp
         "compression": dict.fromkeys(compressed, "snappy") or "none",  # Scores do not compress.
         "write_statistics": carried,
         "write_batch_size": 1 << 14,
+        "max_rows_per_page": 2 * _GROUP_ROWS,  # With the default of 20,000, the scores take twice as long.
     }
     with pq.ParquetWriter(target, schema, store_schema=False, **options) as writer:
         waiting: list[pa.Table] = []
