@@ -9,7 +9,9 @@ import numpy as np
 from numba import njit
 
 from gpuanom.core import model_file
+from gpuanom.core.compiling import loop
 from gpuanom.core.model_file import State
+from gpuanom.device import pooled
 from gpuanom.errors import ModelFileError
 from gpuanom.jobs.census import Census, sample_of
 from gpuanom.model.batch import EncodedRows
@@ -60,7 +62,11 @@ class Tally:
         """
         X, ends = rows.numbers, np.cumsum([len(batch.positions) for batch in batches])
         low, high = model.score_range
-        files, score_counts, flagged, best = _scan(scores, rows.missing, ends, model.threshold, low, high, top_floor)
+        files, score_counts = np.zeros((len(ends), 5), np.int64), np.zeros(SCORE_BINS + 1, np.int64)
+        flagged, best = pooled((2, len(scores)), "i8")
+        limits = model.threshold, low, high, top_floor
+        n_flagged, n_best = _scan(scores, rows.missing, ends, *limits, files, score_counts, flagged, best)
+        flagged, best = flagged[:n_flagged], best[:n_best]
         files[:, FILE] = [batch.piece.file_index for batch in batches]
         if len(best) > len(flagged) >= top:
             best = flagged
@@ -127,13 +133,12 @@ class Tally:
         )
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@loop
 def _scan(
     scores: np.ndarray, missing: np.ndarray, ends: np.ndarray, threshold: float, low: float, high: float,
-    top_floor: float,
-) -> tuple[np.ndarray, ...]:  # fmt: skip
-    files, counts = np.zeros((len(ends), 5), np.int64), np.zeros(SCORE_BINS + 1, np.int64)
-    flagged, best = np.empty(len(scores), np.int32), np.empty(len(scores), np.int32)
+    top_floor: float, files: np.ndarray, counts: np.ndarray, flagged: np.ndarray, best: np.ndarray,
+) -> tuple[int, int]:  # fmt: skip
+    """Fill the last four arrays, and return how many rows went into `flagged` and into `best`."""
     n_flagged, n_best, start, scale = 0, 0, 0, SCORE_BINS / (high - low)
     for batch, stop in enumerate(ends):
         flagged_before, unscored = n_flagged, 0
@@ -151,7 +156,7 @@ def _scan(
         files[batch, ROWS], files[batch, FLAGGED] = stop - start, n_flagged - flagged_before
         files[batch, UNSCORED], files[batch, MISSING_CELLS] = unscored, missing[start:stop].sum()
         start = stop
-    return files, counts, flagged[:n_flagged].astype(np.int64), best[:n_best]
+    return n_flagged, n_best
 
 
 class GroupCounter:

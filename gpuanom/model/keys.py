@@ -115,7 +115,8 @@ class KeyIndex:
         """Each key's number, and the positions at which new keys first appear."""
         if 2 * (self._count + len(keys)) > len(self._slots):
             self._slots = _resized(self._slots, 1 << (2 * (self._count + len(keys))).bit_length())
-        numbers, firsts = _add(self._slots, keys, self._count)
+        numbers = np.empty(len(keys), np.int32)
+        firsts = _add(self._slots, keys, self._count, numbers)
         self._count += len(firsts)
         return numbers, firsts
 
@@ -187,15 +188,15 @@ def _find(slots: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 @njit(nogil=True, cache=True)
-def _add(slots: np.ndarray, keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    numbers, firsts, new = np.empty(len(keys), np.int32), np.empty(len(keys), np.int64), 0
+def _add(slots: np.ndarray, keys: np.ndarray, count: int, numbers: np.ndarray) -> np.ndarray:
+    firsts, new = np.empty(len(keys), np.int64), 0
     for row in range(len(keys)):
         slot = _slot_of(slots, keys[row])
         if not slots[slot, 1]:
             firsts[new], new = row, new + 1
             slots[slot, 0], slots[slot, 1] = keys[row], count + new
         numbers[row] = np.int32(slots[slot, 1]) - 1
-    return numbers, firsts[:new]
+    return firsts[:new]
 
 
 def _resized(slots: np.ndarray, size: int) -> np.ndarray:

@@ -120,7 +120,8 @@ class GLOSH(NeighborDetector):
         ends = device.get(edges.sources), device.get(edges.targets)
         hierarchy = build_hierarchy(*ends, weights, index.repeats, min_size)
         self._parents, self._ends, self._clusters, levels = hierarchy
-        self._lowest, labels = summarise(hierarchy, resolutions, index.repeats)
+        labels = np.empty(len(resolutions), np.int32)
+        self._lowest = summarise(hierarchy, resolutions, index.repeats, labels)
         # A block of repeats is a cluster from level 0, but joins nothing before its core distance.
         levels = xp.maximum(device.put(levels), index.space.distances(cores.astype("f8"), device))
         self._levels, self.labels_ = device.get(levels), device.get(device.put(labels)[positions].astype("i8"))

@@ -37,14 +37,25 @@ def _absorb(records: Array, root: int, cluster: int, level: float, clusters: Arr
             return
 
 
-@njit(nogil=True, cache=True)
 def build_hierarchy(sources: Array, targets: Array, weights: Array, repeats: Array, min_size: int) -> Hierarchy:
     """Edges come lightest first. `min_size` is at most the number of rows."""
     count = len(repeats)
-    capacity = 2 * min(count, repeats.sum() // min_size) + 1
+    capacity = 2 * min(count, int(repeats.sum()) // min_size) + 1
+    out = Hierarchy(np.empty(capacity, np.int32), np.empty(capacity), np.empty(count, np.int32), np.empty(count))
+    real = _fill_hierarchy(sources, targets, weights, repeats, min_size, out)
+    return out._replace(parents=out.parents[:real].copy(), ends=out.ends[:real].copy())
+
+
+@njit(nogil=True, cache=True)
+def _fill_hierarchy(
+    sources: Array, targets: Array, weights: Array, repeats: Array, min_size: int, out: Hierarchy
+) -> int:
+    """Returns the number of clusters."""
+    real_parents, real_ends, clusters, levels = out
+    count, capacity = len(repeats), len(real_parents)
     parents, is_leaf = np.arange(capacity, dtype=np.int32), np.ones(capacity, np.bool_)
     starts, ends, made = np.zeros(capacity), np.full(capacity, np.inf), 0
-    clusters, levels, records = np.empty(count, np.int32), np.empty(count), np.empty((count, 4), np.int32)
+    records = np.empty((count, 4), np.int32)
     for point in range(count):
         records[point, _PARENT] = records[point, _NEXT] = point
         records[point, _SIZE], records[point, _CLUSTER] = repeats[point], -1
@@ -88,14 +99,13 @@ def build_hierarchy(sources: Array, targets: Array, weights: Array, repeats: Arr
     for cluster in range(made):
         numbers[cluster] = real
         real += starts[cluster] != ends[cluster]
-    real_parents, real_ends = np.empty(real, np.int32), np.empty(real)
     for cluster in range(made):
         if starts[cluster] != ends[cluster]:
             parent = _ancestor_at(parents, ends, cluster, ends[cluster])
             real_parents[numbers[cluster]], real_ends[numbers[cluster]] = numbers[parent], ends[cluster]
     for point in range(count):
         clusters[point] = numbers[_ancestor_at(parents, ends, clusters[point], levels[point])]
-    return Hierarchy(real_parents, real_ends, clusters, levels)
+    return real
 
 
 @inlined
@@ -106,8 +116,8 @@ def _ancestor_at(parents: Array, ends: Array, cluster: int, level: float) -> int
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
-def summarise(hierarchy: Hierarchy, resolutions: Array, repeats: Array) -> tuple[Array, Array]:
-    """The lowest level within each cluster, and each point's label, by excess of mass; -1 is noise.
+def summarise(hierarchy: Hierarchy, resolutions: Array, repeats: Array, labels: Array) -> Array:
+    """The lowest level within each cluster. Fills in each point's label, by excess of mass; -1 is noise.
 
     No point counts as denser than its resolution, which keeps a block of repeats from being infinitely dense.
     """
@@ -130,14 +140,14 @@ def summarise(hierarchy: Hierarchy, resolutions: Array, repeats: Array) -> tuple
         inherited = chosen[parents[cluster]]
         chosen[cluster] = cluster if inherited < 0 and stability[cluster] >= below[cluster] else inherited
     # Numbered by first point, since the clusters' own numbers depend on the order of equal edges.
-    names, labels, named = np.full(root + 1, -1, np.int32), np.full(len(clusters), -1, np.int32), 0
+    names, named = np.full(root + 1, -1, np.int32), 0
     for point in range(len(clusters)):
-        cluster = chosen[clusters[point]]
+        cluster, labels[point] = chosen[clusters[point]], -1
         if cluster >= 0:
             if names[cluster] < 0:
                 names[cluster], named = named, named + 1
             labels[point] = names[cluster]
-    return lowest, labels
+    return lowest
 
 
 @njit(nogil=True, cache=True)

@@ -57,7 +57,8 @@ def spanning_tree(index: Index, cores: Array, neighbors: Array, device: Device) 
         known, bounds = lightest(remaining)
         winners, sources = known[floors[known] == bounds[components[known]]], xp.empty(remaining, "i4")
         sources[components[winners]] = winners
-        joins, labels, remaining = _merge(device.get(components[targets[sources]]))
+        joins, labels = np.empty(remaining, bool), np.arange(remaining, dtype=np.int32)
+        remaining = _merge(device.get(components[targets[sources]]), joins, labels)
         sources = sources[device.put(joins)]
         found.append(Edges(sources, targets[sources], floors[sources]))
         components = device.put(labels)[components]
@@ -84,9 +85,11 @@ def find_root(parents: Array, item: int) -> int:
 
 
 @njit(nogil=True, cache=True)
-def _merge(chosen: Array) -> tuple[Array, Array, int]:
-    """Join each component to the one that it chose. Returns which choices close no cycle, and the new numbers."""
-    parents, joins = np.arange(len(chosen), dtype=np.int32), np.empty(len(chosen), np.bool_)
+def _merge(chosen: Array, joins: Array, parents: Array) -> int:
+    """Join each component to the one that it chose, and count those that remain.
+
+    `joins` gets which choices close no cycle. `parents` comes with the components' numbers, and gets their new ones.
+    """
     for component in range(len(chosen)):
         own, other = find_root(parents, component), find_root(parents, chosen[component])
         joins[component] = own != other
@@ -97,7 +100,7 @@ def _merge(chosen: Array) -> tuple[Array, Array, int]:
         parent = parents[component]
         parents[component] = remaining if parent == component else parents[parent]
         remaining += parent == component
-    return joins, parents, remaining
+    return remaining
 
 
 @njit(nogil=True, cache=True)
