@@ -14,6 +14,7 @@ from gpuanom.errors import InputError
 from gpuanom.sources.conditions import Comparison
 from gpuanom.sources.csv_column import CsvColumn
 from gpuanom.sources.csv_file import CsvFile
+from gpuanom.sources.csv_reader import CsvReaders
 from gpuanom.sources.listing import Listing, Request, SourceFile
 from gpuanom.sources.source import Needs, Piece, RowGroup, Rows, Source
 
@@ -27,6 +28,9 @@ class CsvSource(Source):
     """A file is one row group, since nothing says where a row starts without reading all that comes before it."""
 
     reads_to_describe = True
+
+    def __init__(self) -> None:
+        self._readers = CsvReaders()
 
     @classmethod
     def open(cls, request: Request) -> tuple[Self, Listing] | None:
@@ -42,7 +46,7 @@ class CsvSource(Source):
         return cls(), request.listing
 
     def prepare(self, file: SourceFile) -> SourceFile:
-        return CsvFile.scan(file)
+        return CsvFile.scan(file, self._readers)
 
     def reconcile(self, files: list[SourceFile], needs: Needs) -> list[SourceFile]:
         scanned, held_as_text = cast(list[CsvFile], files), {name.casefold() for name in needs.text}
@@ -107,7 +111,7 @@ class CsvSource(Source):
         self, piece: Piece, columns: Sequence[str], *, batch_rows: int, categories: Collection[str], use_threads: bool
     ) -> Iterator[Rows]:
         assert isinstance(piece.file, CsvFile)
-        return piece.file.read(columns, batch_rows)
+        return piece.file.read(columns, batch_rows, self._readers)
 
 
 def _are_local_clocks(offsets: set[str]) -> bool:

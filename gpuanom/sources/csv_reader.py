@@ -6,8 +6,10 @@ import gzip
 import io
 import lzma
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +18,7 @@ import pyarrow as pa
 
 from gpuanom.errors import InputError
 from gpuanom.sources.listing import SourceFile
+from gpuanom.sources.source import BATCH_BYTES
 
 if TYPE_CHECKING:
     import duckdb
@@ -30,7 +33,7 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 _URL = (
     "gpuanom://file"  # DuckDB never sees the real name, which it would take for a glob or a reason to use the network
 )
-_BLOCK_BYTES = 1 << 23
+_BLOCK_BYTES, _HEAD_BYTES, _MOST_BATCH_ROWS = 1 << 23, 1 << 16, 1 << 16
 _MOST_TITLE_LINES = 20
 _MADE_UP_NAME = re.compile(r"column\d+")
 
@@ -44,8 +47,21 @@ class Dialect(NamedTuple):
 
 
 class CsvReader:
-    def __init__(self, file: SourceFile, connection: "duckdb.DuckDBPyConnection") -> None:
-        self.file, self._connection = file, connection
+    def __init__(self, file: SourceFile, connection: "duckdb.DuckDBPyConnection", storage: "_OneFile") -> None:
+        self.file, self._connection, self._storage = file, connection, storage
+
+    @property
+    def has_quotes(self) -> bool:
+        """Whether the text that has been read so far holds any."""
+        return self._storage.seen.has_quotes
+
+    @property
+    def batch_rows(self) -> int:
+        """A number of rows that fits in memory, to judge by the first lines."""
+        return max(1, min(_MOST_BATCH_ROWS, BATCH_BYTES // self._storage.seen.line_bytes))
+
+    def batches(self, what: str, options: Mapping[str, object], rows: int) -> Iterator[pa.RecordBatch]:
+        return self.select(what, options).to_arrow_reader(rows)
 
     def select(self, what: str, options: Mapping[str, object], function: str = "read_csv") -> "duckdb.DuckDBPyRelation":
         arguments = ", ".join(f"{name} = {sql_literal(value)}" for name, value in options.items())
@@ -122,27 +138,50 @@ def sql_literal(value: object) -> str:
     return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value)
 
 
-@contextmanager
-def open_csv(file: SourceFile, text_bytes: int) -> Iterator[CsvReader]:
-    """Whatever goes wrong while the file is open is reported with its name."""
-    try:
-        import duckdb
-    except ImportError:
-        raise InputError(f"Reading {file.location} needs DuckDB. Install it with: pip install duckdb") from None
+class CsvReaders:
+    """Opens files on connections that it reuses, since making one takes longer than reading a small file."""
+
+    def __init__(self) -> None:
+        self._idle: deque[tuple[duckdb.DuckDBPyConnection, _OneFile]] = deque()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CsvReaders, ()
+
+    @contextmanager
+    def open(self, file: SourceFile, text_bytes: int) -> Iterator[CsvReader]:
+        """Whatever goes wrong while the file is open is reported with its name."""
+        try:
+            import duckdb
+        except ImportError:
+            raise InputError(f"Reading {file.location} needs DuckDB. Install it with: pip install duckdb") from None
+        try:
+            connection, storage = self._idle.pop()
+        except IndexError:
+            connection, storage = _connect()
+        storage.hold(file, text_bytes)
+        try:
+            yield CsvReader(file, connection, storage)
+        except GeneratorExit:  # The caller has all the rows that it wants.
+            self._idle.append((connection, storage))
+            raise
+        except (duckdb.Error, OSError, pa.ArrowException) as error:
+            file.require_unchanged()  # a file that is being rewritten looks damaged
+            ours = InputError(f"{file.location}{_why_unreadable(str(error))}")
+            raise [*storage.seen.failures, ours][0] from None
+        self._idle.append((connection, storage))
+
+
+def _connect() -> tuple["duckdb.DuckDBPyConnection", "_OneFile"]:
+    import duckdb
+
     settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     # The text is one stream, so only this thread may read it. Nothing is cached, which keeps memory flat.
     settings |= {"threads": 1, "async_threads": 0, "read_ahead_depth": 0}
     settings |= {"enable_external_file_cache": False, "temp_directory": ""}
-    storage = _OneFile(file, text_bytes)
-    try:
-        with duckdb.connect(config=settings) as connection:
-            connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
-            connection.register_filesystem(storage)
-            yield CsvReader(file, connection)
-    except (duckdb.Error, OSError, pa.ArrowException) as error:
-        file.require_unchanged()  # a file that is being rewritten looks damaged
-        ours = InputError(f"{file.location}{_why_unreadable(str(error))}")
-        raise [*storage.failures, ours][0] from None
+    connection, storage = duckdb.connect(config=settings), _OneFile()
+    connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
+    connection.register_filesystem(storage)
+    return connection, storage
 
 
 def _why_unreadable(message: str) -> str:
@@ -161,15 +200,22 @@ def _why_unreadable(message: str) -> str:
     return place + cause.strip().splitlines()[0]
 
 
+@dataclass
+class _Seen:
+    """What reading a file's bytes has shown."""
+
+    failures: list[InputError] = field(default_factory=list)  # DuckDB would replace them with errors of its own
+    has_quotes: bool = False
+    line_bytes: int = 1  # on average, at the start of the file
+
+
 class _OneFile(fsspec.AbstractFileSystem):
     """Gives DuckDB one file's text, from any storage."""
 
     protocol, cachable = "gpuanom", False
 
-    def __init__(self, file: SourceFile, text_bytes: int) -> None:
-        super().__init__()
-        self._file, self._text_bytes, self._opened = file, text_bytes, datetime.now(UTC)
-        self.failures: list[InputError] = []  # DuckDB would replace them with errors of its own
+    def hold(self, file: SourceFile, text_bytes: int) -> None:
+        self._file, self._text_bytes, self._opened, self.seen = file, text_bytes, datetime.now(UTC), _Seen()
 
     def info(self, path: str, **options: object) -> dict[str, object]:
         return {"name": path, "type": "file", "size": self._text_bytes}
@@ -178,14 +224,14 @@ class _OneFile(fsspec.AbstractFileSystem):
         return self._opened
 
     def _open(self, path: str, mode: str = "rb", **options: object) -> "_Text":
-        return _Text(self._file, self.failures.append)
+        return _Text(self._file, self.seen)
 
 
 def text_size(file: SourceFile) -> int:
     """The number of bytes after decompression, which DuckDB must be told."""
     if file.size and not _decompressor(file):
         return file.size
-    with closing(_Text(file)) as text:
+    with closing(_Text(file, _Seen())) as text:
         return text.seek(1 << 62)
 
 
@@ -196,8 +242,8 @@ def _decompressor(file: SourceFile) -> Callable[[Any], Any] | None:
 class _Text(io.RawIOBase):
     """A file's bytes, decompressed. It seeks by reading, since DuckDB goes through a file from its start."""
 
-    def __init__(self, file: SourceFile, on_failure: Callable[[InputError], None] = lambda error: None) -> None:
-        self._file, self._on_failure, self._stack, self._position = file, on_failure, ExitStack(), 0
+    def __init__(self, file: SourceFile, seen: _Seen) -> None:
+        self._file, self._seen, self._stack, self._position = file, seen, ExitStack(), 0
         self._stream: Any = None
 
     def read(self, size: int = -1) -> bytes:
@@ -209,11 +255,15 @@ class _Text(io.RawIOBase):
                 self._stream = self._stack.enter_context(decompress(raw)) if decompress else raw
             data = bytes(self._stream.read(size))
         except Exception as error:  # each file system and each decompressor has errors of its own
-            self._on_failure(failure := InputError(f"{location} is damaged or out of reach: {location.explain(error)}"))
+            failure = InputError(f"{location} is damaged or out of reach: {location.explain(error)}")
+            self._seen.failures.append(failure)
             raise failure from None
         if not self._position and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            self._on_failure(failure := InputError(f"{location} is UTF-16 text. Save the file as UTF-8."))
+            self._seen.failures.append(failure := InputError(f"{location} is UTF-16 text. Save the file as UTF-8."))
             raise failure
+        if not self._position and (head := data[:_HEAD_BYTES]):
+            self._seen.line_bytes = len(head) // max(head.count(b"\n"), head.count(b"\r"), 1)
+        self._seen.has_quotes = self._seen.has_quotes or b'"' in data
         self._position += len(data)
         return data
 

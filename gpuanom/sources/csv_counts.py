@@ -1,0 +1,108 @@
+"""What a pass over a CSV file counts about one column's text."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpuanom.sources import csv_values as values_as
+
+Convert = Callable[[pa.Array], pa.Array]
+
+_MOST_DISTINCT = 2048  # More different values than this are not counted, so that memory stays flat.
+_MARKERS, _NOTHING = pa.array(values_as.MARKERS), pa.array([], pa.string())
+_OFFSET = r":\d\d(?:\.\d+)? ?(?P<offset>[-+]\d\d(?::?\d\d)?)$"
+_FEWEST_CODE_DIGITS = 20
+
+
+class TextCounts:
+    """A value is a text that does not stand for a missing one, without the spaces around it."""
+
+    def __init__(self, readings: Mapping[str, Convert], has_times: bool) -> None:
+        self._readings, self._has_times = readings, has_times
+        self.fits: Counter[str] = Counter()  # how many values each reading can read
+        self.values = self.like_numbers = 0
+        self.codes = 0  # digits that would not survive as a number
+        self.blank, self.has_quoted_blank = 0, False
+        self.is_clean = True  # whether every text is a value as it stands
+        self.is_spaced = True  # whether every text starts with a space
+        self.longest = 0
+        self.widths: set[int] = set()  # those of each batch's shortest and longest value
+        self.first: str | None = None
+        self.non_iso: str | None = None  # a text that has digits and does not start like an ISO date
+        self.markers: set[str] = set()
+        self.offsets: set[str] = set()  # of its times; empty text for a time without one
+        self.numbers = self.words = _NOTHING  # the different values that look like numbers, and the others
+
+    def add(self, texts: pa.Array) -> None:
+        self.blank += texts.null_count
+        if not len(texts := texts.drop_null()):
+            return
+        self.longest = max(self.longest, pc.max(pc.binary_length(texts)).as_py())
+        self.is_spaced = self.is_spaced and not pc.starts_with(texts, " ").false_count
+        values, are_plain = texts, values_as.plain_floats(texts) is not None
+        if not are_plain:
+            values = self._clean(texts)
+            are_plain = not self.is_clean and values_as.plain_floats(values) is not None
+        if not len(values):
+            return
+        self.first = self.first or values[0].as_py()
+        self.values += len(values)
+        if are_plain:
+            self._add_numbers(values)
+        else:  # Patterns are slow, and text mostly repeats.
+            distinct, repeats = pc.value_counts(values).flatten()
+            self._add_text(distinct, repeats.to_numpy())
+
+    def _clean(self, texts: pa.Array) -> pa.Array:
+        values = values_as.cleaned(texts)
+        self.is_clean = self.is_clean and values.equals(texts)
+        if values.null_count:
+            missing = texts.filter(values.is_null()).unique()
+            self.has_quoted_blank |= "" in missing.to_pylist()
+            missing = pc.utf8_trim_whitespace(missing)
+            self.markers.update(missing.filter(pc.is_in(missing, _MARKERS)).to_pylist())
+        return values.drop_null()
+
+    def _add_numbers(self, values: pa.Array) -> None:
+        for key, convert in self._readings.items():
+            if key != "boolean":
+                self.fits[key] += len(values) - (0 if key == "float" else convert(values).null_count)
+        self.like_numbers += len(values)
+        self.codes += int(self._are_codes(values).sum())
+        self.numbers, self.non_iso = _joined(self.numbers, values), self.non_iso or values[0].as_py()
+
+    def _add_text(self, distinct: pa.Array, repeats: np.ndarray) -> None:
+        def rows_where(flags: pa.Array) -> int:
+            return int(repeats[flags.to_numpy(zero_copy_only=False)].sum())
+
+        is_number = values_as.looks_like_number(distinct)
+        for key, convert in self._readings.items():
+            if is_number.true_count or key == "boolean":
+                self.fits[key] += rows_where(convert(distinct).is_valid())
+        self.like_numbers += rows_where(is_number)
+        self.codes += int(repeats[self._are_codes(distinct)].sum())
+        self.numbers = _joined(self.numbers, distinct.filter(is_number))
+        self.words = _joined(self.words, distinct.filter(pc.invert(is_number)))
+        if not self.non_iso:
+            others = distinct.filter(pc.invert(pc.match_substring_regex(distinct, r"^\d{4}-\d\d|^\D*$")))
+            self.non_iso = others[0].as_py() if len(others) else None
+        if self._has_times:
+            self.offsets.update(pc.struct_field(pc.extract_regex(distinct, _OFFSET), 0).fill_null("").unique().tolist())
+
+    def _are_codes(self, values: pa.Array) -> np.ndarray:
+        widths = pc.binary_length(values).to_numpy()
+        self.widths |= {int(widths.min()), int(widths.max())}
+        is_padded = pc.starts_with(values, "0").to_numpy(zero_copy_only=False) & (widths > 1)
+        is_digits = pc.ascii_is_decimal(values).to_numpy(zero_copy_only=False)
+        return is_digits & (is_padded | (widths >= _FEWEST_CODE_DIGITS))
+
+
+def _joined(distinct: pa.Array, values: pa.Array) -> pa.Array:
+    """The different values of both, up to the limit. The first few values often reach it."""
+    for part in (values[: 2 * _MOST_DISTINCT], values[2 * _MOST_DISTINCT :]):
+        if len(part) and len(distinct) < _MOST_DISTINCT:
+            distinct = pa.concat_arrays([pa.chunked_array([distinct, part]).unique()[:_MOST_DISTINCT]])
+    return distinct
