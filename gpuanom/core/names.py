@@ -1,7 +1,7 @@
 """Finding the columns that a user names."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from gpuanom.errors import InputError
@@ -16,10 +16,11 @@ def as_names(names: str | Sequence[str] | None) -> list[str] | None:
     return listed
 
 
-def match_name(wanted: str, names: Sequence[str], asked_by: str) -> str:
-    """The one of `names` that `wanted` means, in any case."""
+def match_name(wanted: str, names: Collection[str], asked_by: str) -> str:
+    """The one of `names` that `wanted` means, in any case. With many names, pass a dict, in which a search is quick."""
     if wanted in names:
         return wanted
+    names = list(names)
     matches = [name for name in names if name.casefold() == wanted.casefold()]
     if len(matches) == 1:
         return matches[0]

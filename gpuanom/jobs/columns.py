@@ -6,7 +6,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from gpuanom.core.names import as_names, match_name, matching
+from gpuanom.core.names import as_names, matching
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text
 from gpuanom.jobs.executors.threads import Executor
@@ -132,18 +132,20 @@ def _require_present(dataset: Dataset, names: Sequence[str]) -> None:
 
 def _require_numbers(dataset: Dataset, columns: Columns) -> None:
     """Where a file stores a number feature in another type, read it now, so that a job stops before it starts."""
-    layouts, spellings = {piece.layout for piece in dataset.row_groups}, list(dataset.columns)
+    layouts = {piece.layout for piece in dataset.row_groups}
+    booleans = {own.name for own in columns.schema if own.type == pa.bool_()}
     for field in columns.numbers:
         if field.name != field.path[0] or field.name in columns.from_text:
             continue
-        name = match_name(field.name, spellings, "The model")
+        name = dataset.match(field.name, "The model")
         takes_times = not dataset.columns[name].is_number
         kinds = {layout: layout.type_of(name) or dataset.columns[name].type for layout in layouts}
         doubtful = {own for own, kind in kinds.items() if not (is_number(kind) or (takes_times and is_moment(kind)))}
-        is_boolean = any(own.name == field.name and own.type == pa.bool_() for own in columns.schema)
         for piece in dataset.row_groups if doubtful else ():
             if piece.layout in doubtful:
-                _require_numbers_in(dataset, piece, name, [pa.field(name, pa.bool_())] if is_boolean else [])
+                _require_numbers_in(
+                    dataset, piece, name, [pa.field(name, pa.bool_())] if field.name in booleans else []
+                )
 
 
 def _require_numbers_in(dataset: Dataset, piece: Piece, name: str, fitted: list[pa.Field]) -> None:

@@ -1,6 +1,7 @@
 """Which clock a time is read on, when its hour, weekday or month decides a row's group."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ _OFFSET = r"(:\d\d(?:\.\d+)?)\s?(Z|UTC|[+-]\d\d(?::?\d\d)?)$"
 _ZERO_OFFSET = r":\d\d(\.\d+)?\s?(Z|UTC|[+-]00(:?00)?)\s*$"
 _UTC_NAMES = "UTC", "Etc/UTC", "GMT", "Etc/GMT"
 _DAYLIGHT_SAVING = timedelta(hours=1)
+_FIRST_FEW = 16
 
 
 def is_offset(zone: str | None) -> bool:
@@ -41,6 +43,9 @@ def on_clock(values: pa.Array, zone: str | None) -> pa.Array:
     A time stays as it was written if it or the column has no zone, or if daylight saving explains the difference.
     """
     if is_text(values.type):
+        with suppress(pa.ArrowInvalid):  # Plain ISO times without an offset need none of the slow patterns.
+            values[:_FIRST_FEW].cast(pa.timestamp("us"))  # Arrow would go on after a failure, and slowly.
+            return values.cast(pa.timestamp("us"))
         values = pc.if_else(matches(values, BLANK_PATTERN), None, pc.ascii_trim_whitespace(values))
         values = pc.replace_substring_regex(values, r"(\.\d{6})\d+", r"\1")
         clock = pc.replace_substring_regex(values, _OFFSET, r"\1")

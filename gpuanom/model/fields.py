@@ -44,11 +44,10 @@ def is_number_list(kind: pa.DataType) -> bool:
 
 
 def read_fields(chunk: pa.RecordBatch, fields: Sequence[Field]) -> list[pa.Array]:
-    columns = dict(zip(chunk.schema.names, chunk.columns, strict=True))
     lists: dict[tuple[str, ...], np.ndarray] = {}
     arrays = []
     for field in fields:
-        values = columns[field.path[0]]
+        values = chunk.column(field.path[0])
         for name in field.path[1:]:
             values = _struct_field(values, name, field)
         if field.position:

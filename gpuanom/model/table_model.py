@@ -414,7 +414,7 @@ class TableModel:
             raise InputError(f"A table model finds its columns by name, and needs a frame, not {type(data).__name__}.")
         if not is_dask(data) and frame.implementation.is_pandas():
             frame = with_fitted_columns(frame, self.inputs)
-        labels = [label for label in getattr(frame, "columns", ()) if isinstance(label, str)]
+        labels = dict.fromkeys(label for label in getattr(frame, "columns", ()) if isinstance(label, str))
         names = [match_name(name, labels, "The model") for name in self.inputs]
         if is_dask(data):
             from gpuanom.inputs.dask.collections import apply_lazily

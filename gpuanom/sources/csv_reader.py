@@ -115,7 +115,7 @@ class CsvReader:
 
     def _sniff_once(self, options: dict[str, object]) -> Dialect:
         # Left to itself, DuckDB drops rows that start with #, and joins all the rows between two apostrophes.
-        fixed: dict[str, object] = {"quote": '"', "comment": "", "buffer_size": _BLOCK_BYTES}
+        fixed: dict[str, object] = {"quote": '"', "comment": "", "buffer_size": self._storage.block_bytes}
         wanted = "Delimiter, Escape, SkipRows, HasHeader, Columns, DateFormat, TimestampFormat"
         ((delimiter, escape, skip, header, columns, dates, times),) = self.select(
             wanted, fixed | options, "sniff_csv"
@@ -216,6 +216,11 @@ class _OneFile(fsspec.AbstractFileSystem):
 
     def hold(self, file: SourceFile, text_bytes: int) -> None:
         self._file, self._text_bytes, self._opened, self.seen = file, text_bytes, datetime.now(UTC), _Seen()
+
+    @property
+    def block_bytes(self) -> int:
+        """For a small file, allocating a whole block would take longer than reading."""
+        return min(_BLOCK_BYTES, self._text_bytes + _HEAD_BYTES)
 
     def info(self, path: str, **options: object) -> dict[str, object]:
         return {"name": path, "type": "file", "size": self._text_bytes}

@@ -46,7 +46,7 @@ class Dataset:
         return sum(map(self.source.empty_rows, {piece.file_index: piece.file for piece in self.row_groups}.values()))
 
     def match(self, wanted: str, asked_by: str) -> str:
-        return match_name(wanted, list(self.columns), asked_by)
+        return match_name(wanted, self.columns, asked_by)
 
     def require_clear(self, names: Collection[str], remedy: str = "Fix the file.") -> None:
         """Stop if one of these columns is text only because its source could not read all of it as numbers."""
