@@ -14,7 +14,7 @@ MARKERS = ["NA", "N/A", "#N/A", "NULL", "null", "NaN", "nan", "\\N", "<NA>", "Na
 MISSING = ["", *MARKERS, "na", "n/a", "Null", "None", "none", "-", "?", "."]
 
 _SEPARATORS = "' \u2019\u00a0\u202f"  # between thousands, whatever the decimal mark is
-_FLOAT = r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)"
+_FLOAT = r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan(\(\w*\))?)"
 _WITH_POINT = rf"[-+]?(\d*|[1-9]\d{{0,2}}((,\d\d)*[,{_SEPARATORS}]\d{{3}})+)(\.\d*)?([eE][-+]?\d+)?"
 _WITH_COMMA = rf"[-+]?(\d*|[1-9]\d{{0,2}}([.{_SEPARATORS}]\d{{3}})+)(,\d*)?([eE][-+]?\d+)?"
 _DECORATION = "[-+\u2212()<>$\u20ac\u00a3\u00a5% \u00a0]*"

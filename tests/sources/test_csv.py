@@ -12,7 +12,9 @@ import pytest
 import gpuanom
 from gpuanom.errors import InputError
 from gpuanom.jobs import score, unit
+from gpuanom.sources import csv_reader
 from gpuanom.sources.dataset import open_dataset
+from gpuanom.sources.reading import Reader
 from tests.jobs.lakes import FAST, changed, job, scores_in, thirds, trips, write
 from tests.sources.reading import batches, column
 
@@ -101,6 +103,9 @@ VALUES = [
     (["TRUE", "false"], [True, False]),
     (["13/02/2024", "01/02/2024"], [datetime.date(2024, 2, 13), datetime.date(2024, 2, 1)]),
     (["03/02/2024", "01/02/2024"], ["03/02/2024", "01/02/2024"]),
+    (["+5", "-9223372036854775808", " 7 "], [5, -(2**63), 7]),
+    (["+5", "9223372036854775808"], [5.0, 2.0**63]),
+    (["0x10", "0x11"], ["0x10", "0x11"]),
     (["7"] * 30 + ["07"], [7] * 31),
     (
         ["2024-01-01"] * 30_000 + ["2024-01-01 02:00:00+02:00"],
@@ -133,6 +138,7 @@ REFUSED = [
     (text(delimiter="\t").encode("utf-16"), "is UTF-16 text"),
     ("0,1\n" + "1.5,2\n" * 9, "line 1: this looks like a row"),
     ("a,b\n" + "5 kg,2\n6.5 kg,3\n" * 9, "line 2: the column 'a' .* '5 kg'"),
+    ("a,b\n1,1\n+-3,2\n2,2\n", "the column 'a' holds numbers, and also"),
     ("a,b\n1.5,1\n NA ,2\nx,3\n2,2\n", "line 4: the column 'a' .* 'x'"),
 ]
 
@@ -223,3 +229,31 @@ def test_times_keep_the_offset_that_they_all_have(tmp_path):
     saved(tmp_path, "ts,n\n2024-03-01 23:00:00-05:00,4\n", "b.csv")
     assert open_dataset(tmp_path).columns["ts"].type.tz == "UTC"
     assert column(tmp_path, "n", where="ts < '2024-03-02'") == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("seed", range(25))
+def test_what_a_column_holds_does_not_depend_on_where_batches_end(tmp_path, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    kinds = [["1", "-20"], ["2.5", "1e3"], ["007", "012"], ["NA", ""], [" 4"], ["x", "$5"], ['"1,5"'], ["true"]]
+    runs = [[rng.choice(kinds[at], rng.integers(1, 9)) for at in rng.integers(len(kinds), size=2)] for _ in "ab"]
+    rows = zip(*(np.resize(np.concatenate(own), 16) for own in runs), strict=True)
+    path = saved(tmp_path, "a,b,n\n" + "".join(f"{a},{b},1\n" for a, b in rows))
+
+    def found():
+        columns = open_dataset(path).row_groups[0].file.columns
+        return [(own.type, own._replace(reading=None, non_iso_text=None)) for own in columns.values()]
+
+    whole = found()
+    monkeypatch.setattr(csv_reader, "_MOST_BATCH_ROWS", 3)
+    assert found() == whole
+
+
+def test_a_file_that_is_left_half_read_does_not_affect_the_next(tmp_path):
+    for name, start in ("a", 0), ("b", 300_000):
+        saved(tmp_path, "v,n\n" + "".join(f"{start + at},1\n" for at in range(300_000)), f"{name}.csv")
+    dataset = open_dataset(tmp_path)
+    reader = Reader.of(dataset, [], ["v"])
+    assert len(next(reader.batches(dataset.row_groups[:1])).positions) < 300_000
+    values = pa.chunked_array(batch.carried[0] for batch in reader.batches(dataset.row_groups[::-1]))
+    np.testing.assert_array_equal(values, np.roll(np.arange(600_000), 300_000))
