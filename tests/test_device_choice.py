@@ -108,6 +108,19 @@ def test_a_gpu_without_cupy(monkeypatch, caplog):
 
 
 @needs_gpu
+def test_a_forest_of_few_trees_grows_on_the_gpu_without_a_warning():
+    pytest.importorskip("numba_cuda")
+    run("""
+        import types, warnings
+        from numba.cuda.core import errors
+        errors.termcolor = lambda: types.SimpleNamespace(errmsg="\\x1b[1m{}".format)  # as when colorama is installed
+        with warnings.catch_warnings(record=True) as shown:
+            assert gpuanom.IsolationForest(n_estimators=3, device="cuda").fit(X).device_ == "cuda"
+        assert not [warning for warning in shown if "Grid size" in str(warning.message)]
+    """)
+
+
+@needs_gpu
 def test_trees_grow_on_the_gpu_without_the_function_that_numpy_2_5_removed():
     pytest.importorskip("numba_cuda")
     run("""

@@ -64,6 +64,7 @@ def grow_on_gpu(rules: Rules, normals: Array | None, workspace: Workspace, devic
         normals = device.xp.empty(0)
     device.synchronize()
     with cuda.gpus[device.xp.cuda.runtime.getDevice()], warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Grid size")  # a forest of few trees cannot fill the GPU
+        # A forest of few trees cannot fill the GPU. Numba may put colour codes before the message.
+        warnings.filterwarnings("ignore", ".*Grid size")
         _kernel[len(workspace.keys), _WARP](*map(for_numba, (rules, normals, workspace)))
         cuda.default_stream().synchronize()

@@ -17,6 +17,8 @@ from gpuanom.sources.source import BATCH_BYTES, Piece, RowGroup, Rows, Source
 
 # A larger piece is streamed through buffers. A smaller one is fetched whole, which is quicker on object storage.
 _MOST_BYTES_AT_ONCE = 1 << 27
+# A local file's pages are still in the processor's cache when they are decoded, if the buffer is this small.
+_BUFFER_BYTES = _FEWEST_BUFFERED_ROWS = 1 << 16
 # The footer does not tell how long text or lists are once decoded, so the first batch is small and each batch sizes
 # the next. The upper limit bounds the harm when the values suddenly get longer.
 _FIRST_VARIABLE_ROWS, _MOST_VARIABLE_ROWS = 256, 1 << 14
@@ -89,12 +91,11 @@ class ParquetSource(Source):
                 dictionaries.append(index)
                 del variable[name]
         is_large = 4 * piece.n_rows * len(columns) + stored_bytes > _MOST_BYTES_AT_ONCE
-        parquet = self._open(
-            piece.file,
-            handle,
-            buffer_bytes=max(1 << 16, min(1 << 20, (1 << 25) // len(columns))) if is_large else 0,
-            dictionaries=dictionaries,
-        )
+        if isinstance(handle, RemoteFile):
+            buffer_bytes = max(_BUFFER_BYTES, min(1 << 20, (1 << 25) // len(columns))) if is_large else 0
+        else:
+            buffer_bytes = _BUFFER_BYTES if is_large or piece.n_rows >= _FEWEST_BUFFERED_ROWS else 0
+        parquet = self._open(piece.file, handle, buffer_bytes=buffer_bytes, dictionaries=dictionaries)
         if isinstance(handle, RemoteFile):
             use_threads = False
             if not is_large:
