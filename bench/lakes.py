@@ -66,7 +66,8 @@ def _generated(root: Path, layout: str, rows: int, n_columns: int, dtype: str) -
         width = 500 if layout == "of-500" else n_columns
         return pa.table([table[index % n_columns] for index in range(width)], column_names(width))
 
-    pieces = parallel_map(piece, range(min(count, _DISTINCT_PIECES)))
+    # A small table repeats nothing, because to a neighbour detector the copies of an anomaly are a cluster.
+    pieces = parallel_map(piece, range(count if count <= core_count() else min(count, _DISTINCT_PIECES)))
     if layout == "one-group":
         table = pa.concat_tables(pieces[index % len(pieces)] for index in range(count))
         files = [folder / "all.parquet"]
