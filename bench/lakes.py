@@ -1,14 +1,16 @@
-"""A workload's rows in Parquet files, written with pyarrow's default encoding."""
+"""A workload's rows in Parquet files, written with pyarrow's default encoding, or in CSV files."""
 
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import csv
 
 import gpuanom
 from bench.case import Scratch, Workload
@@ -40,7 +42,8 @@ class Lake:
 def lake_of(work: Workload, scratch: Scratch) -> Lake:
     if work.data not in _PIECE_ROWS:
         return Lake(Path(work.data), (Path(work.data),), work.rows, None)
-    return _generated(scratch.folder, work.data, work.rows, work.columns, work.dtype)
+    suffix = "csv" if work.interface == "csv" else "parquet"
+    return _generated(scratch.folder, work.data, work.rows, work.columns, work.dtype, suffix)
 
 
 @cache
@@ -51,9 +54,9 @@ def table_model(lake: Lake, detector: str, device: str, by: str | None = None) -
 
 
 @cache
-def _generated(root: Path, layout: str, rows: int, n_columns: int, dtype: str) -> Lake:
+def _generated(root: Path, layout: str, rows: int, n_columns: int, dtype: str, suffix: str) -> Lake:
     """A few distinct pieces, repeated, so that a billion rows take seconds to write."""
-    folder = root / f"{layout or 'files'}-{rows}x{n_columns}-{dtype}"
+    folder = root / f"{layout or 'files'}-{rows}x{n_columns}-{dtype}-{suffix}"
     folder.mkdir()
     count = max(-(-rows // _PIECE_ROWS[layout]), core_count() if rows >= 100_000 else 1)
     piece_rows = rows // count // PLANTED_EVERY * PLANTED_EVERY
@@ -76,16 +79,17 @@ def _generated(root: Path, layout: str, rows: int, n_columns: int, dtype: str) -
         files = [folder / "all.parquet"]
         count = _write_repeated_groups(pieces, count, files[0])
     else:
-        name = "{0}/part.parquet" if layout == "tiny-folders" else "part-{0:06}.parquet"
-        files = [folder / name.format(index) for index in range(count)]
-        _write_linked(pieces, files, "zstd" if dtype in ("prices", "mixed") else "snappy")
+        name = "{0}/part.{1}" if layout == "tiny-folders" else "part-{0:06}.{1}"
+        files = [folder / name.format(index, suffix) for index in range(count)]
+        write_parquet = partial(pq.write_table, compression="zstd" if dtype in ("prices", "mixed") else "snappy")
+        _write_linked(pieces, files, csv.write_csv if suffix == "csv" else write_parquet)
     return Lake(folder, tuple(files), count * piece_rows, tuple(column_names(n_columns)))
 
 
-def _write_linked(pieces: list[pa.Table], files: list[Path], compression: str) -> None:
+def _write_linked(pieces: list[pa.Table], files: list[Path], write: Callable[[pa.Table, Path], None]) -> None:
     for parent in {file.parent for file in files}:
         parent.mkdir(exist_ok=True)
-    parallel_map(lambda index: pq.write_table(pieces[index], files[index], compression=compression), range(len(pieces)))
+    parallel_map(lambda index: write(pieces[index], files[index]), range(len(pieces)))
     for index in range(len(pieces), len(files)):
         try:
             os.link(files[index % len(pieces)], files[index])

@@ -1,4 +1,4 @@
-"""Parquet pipelines that a user might write, and the decoder's ceiling."""
+"""Pipelines that a user might write, and the decoder's ceiling."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +31,7 @@ def _shares(lake: Lake) -> list[Share]:
     return [(lake.files[0], group, start) for group, start in enumerate(starts[:-1])]
 
 
-def _on_threads(function: Callable[[Share], Any], shares: list[Share]) -> list[Any]:
+def _on_threads(function: Callable[[Any], Any], shares: list[Any]) -> list[Any]:
     with ThreadPoolExecutor(core_count()) as pool:
         return list(pool.map(function, shares))
 
@@ -84,6 +84,20 @@ def _pandas(scorer: Callable[[Any, np.ndarray, bool], Scorer], work: Workload, s
     )
 
 
+def _pandas_on_csv(work: Workload, scratch: Scratch) -> Run:
+    """Holds the whole table in memory, and writes only the scores."""
+    lake, (output, clear) = lake_of(work, scratch), output_folder(scratch)
+
+    def call() -> None:
+        parts = _on_threads(pd.read_csv, list(lake.files))
+        X, rows = pd.concat(parts).to_numpy("f4"), np.concatenate([part.index for part in parts])
+        scores = -threaded(sklearn_forest(work, X[: 1 << 18]).score_samples, X)
+        output.mkdir()
+        pd.DataFrame({"source_row": rows, "anomaly_score": scores}).to_parquet(output / "scores.parquet")
+
+    return Run(call, lambda result: require_scored(lake, output), lake.rows, clear)
+
+
 def _forest_per_group(work: Workload, scratch: Scratch) -> Run:
     """Fits and scores a few of the groups on all cores, since the time is in proportion to their number."""
     from joblib import Parallel, delayed
@@ -126,5 +140,6 @@ SKLEARN = Rival(
 NVFOREST = Rival(
     "pandas + nvForest", partial(_pandas, _nvforest), needs=("nvforest",), most_rows=4_000_000 * core_count()
 )
+READ_CSV = Rival("pandas.read_csv + scikit-learn", _pandas_on_csv, needs=("sklearn",))
 GROUPBY = Rival("pandas groupby + scikit-learn", _forest_per_group, needs=("sklearn",))
 DECODE = Rival("Parquet decode", _decode, target=None, most_rows=8_000_000 * core_count())
