@@ -79,7 +79,7 @@ def score(work: Workload, scratch: Scratch, client: Any = None) -> Run:
 def without_scoring(work: Workload, scratch: Scratch) -> Run:
     """The same job with ready-made scores, of which 1% are flagged: the most that any detector or GPU could reach."""
     run, lake = score(work, scratch), lake_of(work, scratch)
-    scores = -np.log10(np.random.default_rng(0).random(1 << 19))
+    scores = -np.log10(np.random.default_rng(0).random(1 << 20))
     constant = mock.patch.object(gpuanom.TableModel, "score_batch", lambda self, rows, device: scores[: len(rows)])
     scratch.resources.enter_context(constant)
     return replace(run, check=lambda result: _require_complete(lake, result, is_ranked=False))

@@ -25,18 +25,20 @@ CODE_BINS = 2 * FIRST_SHARED_BIN
 _FEWEST_SAMPLED_ROWS = 1024
 
 
-def sample_of(batches: Sequence[Batch], n_rows: int, stride: int) -> tuple[np.ndarray, int]:
-    """One random row from each run of up to `stride` rows, and the number of rows that each stands for.
+def sample_of(
+    batches: Sequence[Batch], scores: np.ndarray, threshold: float, stride: int
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """One random row from each run of up to `stride` rows, those that are not flagged, and the length of a run.
 
     Evenly spaced rows could all come from the same sensor of a table that cycles through its sensors. The choice
     depends only on where the rows are stored, so it is the same on any cluster and after a resume.
     """
-    step = max(1, min(stride, n_rows // _FEWEST_SAMPLED_ROWS))
+    step = max(1, min(stride, len(scores) // _FEWEST_SAMPLED_ROWS))
     piece = batches[0].piece
     key = zlib.crc32(ascii((piece.file.name, piece.first_row, batches[0].positions[:1].tolist())).encode())
-    rows = np.arange(0, n_rows, step)
-    _move_within_runs(rows, step, np.uint64(key))
-    return rows[rows < n_rows], step
+    sampled, normal = np.empty((2, -(-len(scores) // step)), np.int64)
+    n_sampled, n_normal = _draw_from_runs(scores, threshold, step, np.uint64(key), sampled, normal)
+    return sampled[:n_sampled], normal[:n_normal], step
 
 
 def rows_by_bin(level_rows: np.ndarray) -> np.ndarray:
@@ -107,9 +109,18 @@ class Census:
 
 
 @loop
-def _move_within_runs(rows: np.ndarray, step: int, key: np.uint64) -> None:
-    for index in range(len(rows) if step > 1 else 0):
-        rows[index] += below(key, index, step)
+def _draw_from_runs(
+    scores: np.ndarray, threshold: float, step: int, key: np.uint64, sampled: np.ndarray, normal: np.ndarray
+) -> tuple[int, int]:
+    """Fill the last two arrays, and return how many rows went into each."""
+    n_sampled = n_normal = 0
+    for run in range(len(sampled)):
+        row = run * step + below(key, run, step)
+        if row < len(scores):
+            sampled[n_sampled], n_sampled = row, n_sampled + 1
+            if not scores[row] > threshold:
+                normal[n_normal], n_normal = row, n_normal + 1
+    return n_sampled, n_normal
 
 
 def _count_codes(

@@ -76,8 +76,7 @@ class Tally:
             best = best[np.argsort(-scores[best], kind="stable")[:top]]
         owners = np.searchsorted(ends, best, "right")
         places = np.column_stack([files[owners, FILE], positions_of(batches)[best]])
-        sampled, weight = sample_of(batches, len(scores), stride)
-        normal = sampled[~(scores[sampled] > model.threshold)]
+        sampled, normal, weight = sample_of(batches, scores, model.threshold, stride)
         census = Census.of(rows, model, sampled, weight, normal, flagged)
         normal, flagged = (histograms(X, own, model.profile.low, model.profile.high) for own in (normal, flagged))
         top_rows = scores[best], places, X[best].astype(np.float64)

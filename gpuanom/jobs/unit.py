@@ -19,7 +19,7 @@ from gpuanom.errors import InputError
 from gpuanom.jobs.executors.threads import heartbeat, in_background
 from gpuanom.jobs.folders import output_folders
 from gpuanom.jobs.lock import Guard, write_guarded
-from gpuanom.jobs.tally import ROWS, GroupCounter, Tally
+from gpuanom.jobs.tally import ROWS, UNSCORED, GroupCounter, Tally
 from gpuanom.jobs.writing import scores_schema, scores_table, sync, write_scores
 from gpuanom.model.batch import EncodedRows
 from gpuanom.model.profile import MISSING
@@ -115,7 +115,8 @@ def _write_part(work: Work, unit: Unit, target: Any) -> Tally:
             own = Tally.of(batches, rows, scores, model, stride, work.top, tally.top_floor(work.top))
             with counting:
                 groups.add(rows, scores)
-            table = scores_table(schema, batches, scores, model.threshold, rows.missing, work.only_flagged)
+            unscored = own.total(UNSCORED) > 0
+            table = scores_table(schema, batches, scores, model.threshold, rows.missing, work.only_flagged, unscored)
         own.seconds = seconds
         return table, own
 

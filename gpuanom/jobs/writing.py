@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuanom.core.storage import Location
-from gpuanom.device import pooled
-from gpuanom.sources.reading import Batch, positions_of
+from gpuanom.sources.reading import MOST_BATCH_ROWS, Batch, positions_of
 from gpuanom.sources.schema import Column
 
 _SCORE_FIELDS = [
@@ -24,6 +23,7 @@ _SCORE_FIELDS = [
 ]
 _OUR_NAMES = {field.name for field in _SCORE_FIELDS} | {"rank", "reasons", "pattern", "hint"}
 _GROUP_ROWS, _GROUP_BYTES = 1 << 17, 1 << 25
+_ZEROS = np.zeros(2 * MOST_BATCH_ROWS, np.int32)  # more than the rows of any run of batches
 
 
 def output_names(names: Sequence[str]) -> list[str]:
@@ -49,6 +49,7 @@ def scores_table(
     threshold: float,
     missing: np.ndarray,
     only_flagged: bool,
+    has_unscored: bool,
 ) -> pa.Table:
     """The output rows for `batches`. NaN in `scores` becomes null."""
     names: dict[str, int] = {}
@@ -61,29 +62,26 @@ def scores_table(
         positions, scores, flags, missing = (own[kept] for own in (positions, scores, flags, missing))
         carried = [own.take(kept) for own in carried]
     else:
-        files = np.repeat(owners, lengths) if len(names) > 1 else _zeros(len(scores))
-    unscored = np.isnan(scores)
+        files = np.repeat(owners, lengths) if len(names) > 1 else _ZEROS
+
+    # Arrow's conversions would each give up the GIL several times, which is slow when many threads want it.
+    def column(index: int, values: np.ndarray, validity: pa.Buffer | None = None) -> pa.Array:
+        return pa.Array.from_buffers(schema[index].type, len(scores), [validity, pa.py_buffer(values)])
+
+    paths = pa.array(list(names), pa.string())
     columns = [
-        pa.DictionaryArray.from_arrays(files, pa.array(list(names), pa.string()), safe=False),
-        positions,
-        pa.Array.from_buffers(
-            pa.float64(), len(scores), [_bits(~unscored) if unscored.any() else None, pa.py_buffer(scores)]
-        ),
-        pa.Array.from_buffers(pa.bool_(), len(flags), [None, _bits(flags)]),
-        missing,
+        pa.DictionaryArray.from_buffers(schema[0].type, len(scores), [None, pa.py_buffer(files)], paths),
+        column(1, np.ascontiguousarray(positions, np.int64)),
+        column(2, scores, pa.py_buffer(_bits(~np.isnan(scores))) if has_unscored else None),
+        column(3, _bits(flags)),
+        column(4, missing),
         *carried,
     ]
     return pa.Table.from_arrays(columns, schema=schema)
 
 
-def _zeros(count: int) -> np.ndarray:
-    zeros = pooled((count,), "i4")
-    zeros.fill(0)
-    return zeros
-
-
-def _bits(flags: np.ndarray) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+def _bits(flags: np.ndarray) -> np.ndarray:
+    return np.packbits(flags, bitorder="little")
 
 
 def write_scores(tables: Iterable[pa.Table], schema: pa.Schema, target: Any, expects_gaps: bool) -> None:

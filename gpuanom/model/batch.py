@@ -1,6 +1,7 @@
 """A batch of rows on its way through a table model."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -42,14 +43,18 @@ class EncodedRows(StagedRows):
         self.missing = missing  # how many features each row lacks
         self.lookups: dict[str, np.ndarray] = {}
 
+    @cached_property
+    def has_missing(self) -> bool:
+        return bool(self.missing.any())
+
     def read(self, start: int, stop: int, device: Device) -> Batch:
         def put(array: np.ndarray) -> Array:
             part = np.ascontiguousarray(array[..., start:stop])
             return device.put(part) if part.size else device.xp.empty(part.shape, part.dtype)
 
         lookups = {name: put(array) for name, array in self.lookups.items()}
-        values, has_missing = super().read(start, stop, device), bool(self.missing[start:stop].any())
-        return Batch(device, values, put(self.codes), lookups, has_missing, zeros(stop - start, device))
+        values = super().read(start, stop, device)
+        return Batch(device, values, put(self.codes), lookups, self.has_missing, zeros(stop - start, device))
 
     def subset(self, rows: np.ndarray) -> "EncodedRows":
         subset = EncodedRows(np.asfortranarray(self.numbers[rows]), self.codes[:, rows], self.missing[rows])
@@ -59,6 +64,8 @@ class EncodedRows(StagedRows):
 
 def zeros(count: int, device: Device) -> Array:
     """One float64 per row of a batch."""
-    array = pooled((count,), "f8") if device.xp is np else device.xp.empty(count)
+    if device.xp is not np:
+        return device.xp.zeros(count)
+    array = pooled((count,), "f8")
     array.fill(0)
     return array

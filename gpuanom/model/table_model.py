@@ -288,7 +288,8 @@ class TableModel:
             return batch.score
 
         scores = map_batches(through_stages, rows, device, self._batch_rows(rows, device))
-        scores[rows.missing == len(self.features)] = np.nan
+        if rows.has_missing:
+            scores[rows.missing == len(self.features)] = np.nan
         return scores
 
     def explain_batch(self, rows: EncodedRows, device: Device) -> Array:

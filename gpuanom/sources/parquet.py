@@ -23,7 +23,7 @@ _BUFFER_BYTES = _FEWEST_BUFFERED_ROWS = 1 << 16
 # the next. The upper limit bounds the harm when the values suddenly get longer.
 _FIRST_VARIABLE_ROWS, _MOST_VARIABLE_ROWS = 256, 1 << 14
 _MOST_DICTIONARY_BYTES = 1 << 17
-_COUNTING = np.arange(1 << 18)
+_COUNTING = np.arange(1 << 19)
 _COUNTING.flags.writeable = False
 
 

@@ -16,8 +16,9 @@ from gpuanom.sources.schema import Column, Layout, as_type
 from gpuanom.sources.source import BATCH_BYTES, Piece, Rows, Source
 from gpuanom.sources.where import Condition
 
-BATCH_CELLS = 1 << 22
-MOST_BATCH_ROWS = 1 << 18
+# Each batch holds the GIL for a while, whatever its size, so smaller ones would leave a large machine's cores idle.
+BATCH_CELLS = 1 << 23
+MOST_BATCH_ROWS = 1 << 19
 MOST_CELLS_AT_ONCE = 1 << 25  # row groups are joined into pieces of up to this size
 
 
