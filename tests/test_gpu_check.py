@@ -42,7 +42,7 @@ def run_check(tmp_path, *arguments, **variables):
 def test_the_whole_check_and_the_docs_that_it_fills(tmp_path):
     (tmp_path / "test_some.py").write_text(TESTS)
     sanitizer = tmp_path / "compute-sanitizer"  # it finds a race, and otherwise only runs its program
-    sanitizer.write_text('#!/bin/sh\n[ "$2" = racecheck ] && echo "1 hazard" && exit 1\nshift 8\nexec "$@"\n')
+    sanitizer.write_text('#!/bin/sh\n[ "$2" = racecheck ] && echo "1 hazard" && exit 1\nshift 9\nexec "$@"\n')
     sanitizer.chmod(0o755)
     choices = "--detector", "iforest", "--case", tables.HEADLINE_CASES[0], "--tests", tmp_path / "test_some.py"
     path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
@@ -50,8 +50,9 @@ def test_the_whole_check_and_the_docs_that_it_fills(tmp_path):
     found = {status: [] for status in ("passed", "failed", "not run")}
     for entry in results["checks"]:
         found[entry["status"]].append(entry)
-    assert [entry["step"] for entry in found["passed"]] == ["gpu", "jobs", "benchmarks", "tests", "sanitizer"]
-    assert [entry["name"].split("::")[-1] for entry in found["failed"]] == ["test_fails", "racecheck on iforest"]
+    assert [entry["step"] for entry in found["passed"]] == ["gpu", "jobs", "benchmarks", "tests", *["sanitizer"] * 2]
+    failed = {entry["name"].split("::")[-1] for entry in found["failed"]}
+    assert failed == {"test_fails", "racecheck on iforest", "racecheck on stages"}
     reasons = {"not installed", "no reason", "no_such_library is not installed"}
     assert {entry["note"] for entry in found["not run"]} == reasons
     assert finished.returncode == 1 and "nvForest: not installed" in finished.stdout

@@ -1,4 +1,4 @@
-"""Launch one detector's kernels on small tables of awkward sizes, for compute-sanitizer to watch."""
+"""Launch one detector's kernels, or a table model's, on small tables of awkward sizes, for compute-sanitizer to watch."""
 
 import sys
 import tempfile
@@ -47,6 +47,7 @@ def launch_table_kernels() -> None:
 
 if __name__ == "__main__":
     cupy.cuda.set_allocator(None)  # inside the pool's large blocks, an access out of bounds would go unseen
-    launch_kernels(sys.argv[1])
-    if sys.argv[1] == "iforest":
+    if sys.argv[1] == "stages":
         launch_table_kernels()
+    else:
+        launch_kernels(sys.argv[1])

@@ -135,9 +135,10 @@ def sanitizer(check: Check, detectors: list[str]) -> None:
     if not program:
         return check.record("sanitizer", "all", NOT_RUN, "compute-sanitizer is not installed")
 
-    def run(tool: str, detector: str) -> None:
-        flags = "--tool", tool, "--error-exitcode", 1, "--print-limit", 3, "--report-api-errors", "no"
-        finished = check.run(program, *flags, sys.executable, "-m", "bench.gpu_check.kernels", detector)
+    def run(tool: str, kernels: str) -> None:
+        flags = ["--tool", tool, "--error-exitcode", 1, "--print-limit", 3, "--report-api-errors", "no"]
+        flags += ["--force-blocking-launches"]  # so that it tracks one launch at a time
+        finished = check.run(program, *flags, sys.executable, "-m", "bench.gpu_check.kernels", kernels)
         if finished.status is None:
             verdict = NOT_RUN, OUT_OF_TIME
         elif "Device not supported" in finished.output:
@@ -148,9 +149,9 @@ def sanitizer(check: Check, detectors: list[str]) -> None:
                 if finished.status
                 else (PASSED, "")
             )
-        check.record("sanitizer", f"{tool} on {detector}", *verdict)
+        check.record("sanitizer", f"{tool} on {kernels}", *verdict)
 
     with ThreadPoolExecutor(core_count()) as pool:
-        runs = [pool.submit(run, tool, detector) for tool in _SANITIZER_TOOLS for detector in detectors]
+        runs = [pool.submit(run, tool, own) for tool in _SANITIZER_TOOLS for own in (*detectors, "stages")]
     for finished_run in runs:
         finished_run.result()
