@@ -9,9 +9,11 @@ import pyarrow as pa
 from gpuanom.core.typing import Array, Result
 from gpuanom.device import CPU, Device
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import fill_matrix, is_number, matrix_dtype, plain_numbers
+from gpuanom.inputs.arrow import fill_matrix, in_one_chunk, is_number, matrix_dtype, plain_numbers
 from gpuanom.inputs.periods import period_frequency, period_starts
 from gpuanom.inputs.rows import MatrixRows, Rows
+
+_FEWEST_CHUNK_ROWS = 1 << 14  # Shorter chunks are quicker to join than to read one by one.
 
 
 def as_frame(X: object) -> nw.DataFrame | None:
@@ -51,8 +53,11 @@ def arrow_column(series: nw.Series) -> pa.Array | pa.ChunkedArray:
     # A cuDF column of a NumPy type can hold nulls, for which to_numpy() would round its integers to floats.
     if series.implementation.is_pandas() and isinstance(native.dtype, np.dtype) and native.dtype.kind in "fiu":
         return pa.array(native.to_numpy())  # shares memory, where to_arrow() would search for NaN
+    is_arrow = isinstance(native, pa.ChunkedArray)
+    if is_arrow and is_number(native.type) and len(native) >= _FEWEST_CHUNK_ROWS * native.num_chunks > 0:
+        return native
     try:
-        column = series.to_arrow()
+        column = in_one_chunk(native) if is_arrow else series.to_arrow()
     except (pa.ArrowException, TypeError) as error:
         raise _not_numeric(series.name, "mixed or unsupported values") from error
     frequency = period_frequency(pa.field("", column.type))

@@ -13,6 +13,7 @@ import pyarrow as pa
 from gpuanom.core.storage import Info, Location
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import InputError
+from gpuanom.inputs.arrow import in_one_chunk
 from gpuanom.inputs.frames import as_frame
 from gpuanom.sources.listing import Listing, Request, SourceFile
 from gpuanom.sources.source import BATCH_BYTES, Piece, RowGroup, Rows, Source
@@ -67,7 +68,7 @@ def table_rows(table: pa.Table, columns: Sequence[str], first_row: int, batch_ro
     step = max(1, min(batch_rows, BATCH_BYTES * count // max(chosen.nbytes, 1)))
     for start in range(0, count, step):
         parts = (column.slice(start, step) for column in chosen.columns)
-        arrays = [part.chunk(0) if part.num_chunks == 1 else part.combine_chunks() for part in parts]
+        arrays = list(map(in_one_chunk, parts))
         yield Rows(first_row + np.arange(start, min(start + step, count)), pa.record_batch(arrays, columns))
 
 

@@ -145,8 +145,14 @@ def _carried(values: pa.Array, column: Column, piece: Piece) -> pa.Array:
 def as_chunks(batches: Sequence[Batch], names: Sequence[str]) -> list[pa.RecordBatch]:
     """The batches' features under these names. Small batches are joined, since each costs a model time per column."""
     runs = [list(run) for _, run in groupby((batch.features for batch in batches), lambda features: features.schema)]
-    joined = (pa.concat_batches(run) if len(run) > 1 else run[0] for run in runs)
-    return [pa.record_batch(features.columns, names) for features in joined]
+    return [pa.record_batch(features.columns, names) for run in runs for features in _joined(run)]
+
+
+def _joined(run: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    try:
+        return [pa.concat_batches(run)] if len(run) > 1 else run
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Their categories may not fit one dictionary's index type.
+        return run
 
 
 def positions_of(batches: Sequence[Batch]) -> np.ndarray:

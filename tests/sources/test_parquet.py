@@ -79,14 +79,14 @@ def test_a_worker_parses_a_footer_once_for_all_row_groups(tmp_path, monkeypatch)
     ("change", "message"),
     [
         (lambda path: path.write_bytes(b""), "changed"),
-        (lambda path: pq.write_table(trips(400_000, seed=1), path, use_dictionary=False), "changed"),
+        (lambda path: pq.write_table(trips(600_000, seed=1), path, use_dictionary=False), "changed"),
         (lambda path: path.unlink(), "was removed"),
     ],
     ids=["emptied", "rewritten", "removed"],
 )
 @pytest.mark.parametrize("batches_read", [0, 1])
 def test_a_file_that_changes_is_named(change, message, batches_read, tmp_path):
-    dataset = open_dataset(write(tmp_path, [trips(400_000)], use_dictionary=False))
+    dataset = open_dataset(write(tmp_path, [trips(600_000)], use_dictionary=False))
     unread = Reader.of(dataset, ["fare", "distance"]).batches(dataset.row_groups)
     for _ in range(batches_read):
         next(unread)
