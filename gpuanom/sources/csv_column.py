@@ -132,7 +132,7 @@ class ColumnCheck:
         """Whether most of its values, or of its different values, look like numbers, but not all are plain ones."""
         found = self.found
         are_most = found.values <= 2 * found.like_numbers
-        are_most |= len(found.numbers) > max(_MOST_LABELS, len(found.words))
+        are_most |= len(found.numbers) > _MOST_LABELS and found.has_more_numbers
         return not self._holds_codes and found.fits["float"] < found.values and are_most
 
     def result(self, reader: CsvReader, has_commas: bool, has_points: bool) -> CsvColumn:
@@ -171,6 +171,8 @@ class ColumnCheck:
         options = {"columns": types, "nullstr": padded, "decimal_separator": "," if uses_commas else "."}
         unfit = reader.first_unfit(self._dialect.options | options, self.raw)
         place, text = (f", line {unfit[0]}", repr(unfit[1][:40])) if unfit else ("", "a value")
+        if not (unfit or is_ambiguous or uses_commas) and found.first_unreadable:  # DuckDB reads +-5 as a number
+            text = repr(found.first_unreadable[:40])
         problem = "in which the separator may mark decimals or thousands" if is_ambiguous else "which is not a number"
         return f"{reader.file.location}{place}: the column {self.name!r} holds numbers, and also {text}, {problem}."
 

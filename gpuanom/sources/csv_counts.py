@@ -35,6 +35,17 @@ class TextCounts:
         self.markers: set[str] = set()
         self.offsets: set[str] = set()  # of its times; empty text for a time without one
         self.numbers = self.words = _NOTHING  # the different values that look like numbers, and the others
+        self._lead = 0  # of different numbers over different words, summed over the batches
+        self.first_unreadable: str | None = None  # a value that is no plain number
+
+    @property
+    def has_more_numbers(self) -> bool:
+        """Whether it has more different numbers than words. If both are too many to count, this is an estimate."""
+        return (
+            self._lead > 0
+            if len(self.words) == len(self.numbers) == _MOST_DISTINCT
+            else len(self.numbers) > len(self.words)
+        )
 
     def add(self, texts: pa.Array) -> None:
         self.blank += texts.null_count
@@ -71,6 +82,7 @@ class TextCounts:
             if key != "boolean":
                 self.fits[key] += len(values) - (0 if key == "float" else convert(values).null_count)
         self.like_numbers += len(values)
+        self._lead += len(values)
         self.codes += int(self._are_codes(values).sum())
         self.numbers, self.non_iso = _joined(self.numbers, values), self.non_iso or values[0].as_py()
 
@@ -83,6 +95,9 @@ class TextCounts:
             if is_number.true_count or key == "boolean":
                 self.fits[key] += rows_where(convert(distinct).is_valid())
         self.like_numbers += rows_where(is_number)
+        self._lead += is_number.true_count - is_number.false_count
+        if not self.first_unreadable and len(others := distinct.filter(values_as.floats(distinct).is_null())):
+            self.first_unreadable = others[0].as_py()
         self.codes += int(repeats[self._are_codes(distinct)].sum())
         self.numbers = _joined(self.numbers, distinct.filter(is_number))
         self.words = _joined(self.words, distinct.filter(pc.invert(is_number)))

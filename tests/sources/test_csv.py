@@ -12,7 +12,7 @@ import pytest
 import gpuanom
 from gpuanom.errors import InputError
 from gpuanom.jobs import score, unit
-from gpuanom.sources import csv_reader
+from gpuanom.sources import csv_reader, reading
 from gpuanom.sources.dataset import open_dataset
 from gpuanom.sources.reading import Reader
 from tests.jobs.lakes import FAST, changed, job, scores_in, thirds, trips, write
@@ -121,6 +121,7 @@ def test_values_keep_their_meaning(tmp_path, cells, expected):
     assert column(saved(tmp_path, "v,n\n" + "".join(f"{cell},1\n" for cell in cells)), "v") == expected
 
 
+WORDS = "".join(f"error {at} x,1\n" for at in range(3000))
 REFUSED = [
     (with_line("1,12..5,2,bo"), r"line 100: the column 'fare' .* '12\.\.5', which is not a number"),
     ("a,b\n" + "1.5,2\n" * 30_000 + "2.5,oops\n", "line 30002: the column 'b' .* 'oops'"),
@@ -138,7 +139,11 @@ REFUSED = [
     (text(delimiter="\t").encode("utf-16"), "is UTF-16 text"),
     ("0,1\n" + "1.5,2\n" * 9, "line 1: this looks like a row"),
     ("a,b\n" + "5 kg,2\n6.5 kg,3\n" * 9, "line 2: the column 'a' .* '5 kg'"),
-    ("a,b\n1,1\n+-3,2\n2,2\n", "the column 'a' holds numbers, and also"),
+    ("a,b\n1,1\n+-3,2\n2,2\n", "the column 'a' holds numbers, and also '\\+-3'"),
+    (
+        "a,b\n" + "".join(f"{'unknown' if at % 5 < 3 else at},1\n" for at in range(20_000)) + WORDS,
+        "line 2: the column 'a' .* 'unknown'",
+    ),
     ("a,b\n1.5,1\n NA ,2\nx,3\n2,2\n", "line 4: the column 'a' .* 'x'"),
 ]
 
@@ -249,7 +254,8 @@ def test_what_a_column_holds_does_not_depend_on_where_batches_end(tmp_path, monk
     assert found() == whole
 
 
-def test_a_file_that_is_left_half_read_does_not_affect_the_next(tmp_path):
+def test_a_file_that_is_left_half_read_does_not_affect_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_BATCH_ROWS", 100_000)
     for name, start in ("a", 0), ("b", 300_000):
         saved(tmp_path, "v,n\n" + "".join(f"{start + at},1\n" for at in range(300_000)), f"{name}.csv")
     dataset = open_dataset(tmp_path)
