@@ -15,7 +15,7 @@ DEVICES = ("auto", "cpu", "cuda")
 # An estimate of the time to import CuPy, create a CUDA context and load the kernels.
 _START_UP_SECONDS = 1.0
 # With less work than this for one core, the CPU finishes before a copy to an open GPU and back.
-_ROUND_TRIP_CORE_SECONDS = 2e-4
+_ROUND_TRIP_CORE_SECONDS = 5e-5
 
 logger = logging.getLogger("gpuanom")
 
