@@ -1,4 +1,4 @@
-"""Launch one detector's kernels, or a table model's, on small tables of awkward sizes, for compute-sanitizer to watch."""
+"""Launch a detector's or a table model's kernels on small tables of awkward sizes, for compute-sanitizer."""
 
 import sys
 import tempfile

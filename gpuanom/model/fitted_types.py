@@ -1,6 +1,5 @@
 """Giving a later table's columns the types that they had when the model was fitted."""
 
-import base64
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -11,41 +10,19 @@ import pyarrow.compute as pc
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text, stored_type
 from gpuanom.model.fields import as_text, matches
-from gpuanom.model.keys import keys_of, spelling_of
+from gpuanom.model.keys import spelling_of
 
 _LETTERS = pa.array(["t", "f", None], pa.large_string())  # as PostgreSQL writes booleans
 _HOLDS_LETTERS = b"gpuanom.t_and_f"
-_RESPELLED = b"gpuanom.respelled"
-_NUMERAL = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?$"
 _LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
 
-def fitted_field(field: pa.Field, sample: Sequence[pa.RecordBatch], is_label: bool) -> pa.Field:
-    """A column as the model records it, with what is needed if its text later arrives as booleans or numbers."""
-    texts = [own for chunk in sample if is_text((own := chunk[field.name]).type)]
-    distinct = pa.chunked_array(map(as_text, texts), pa.large_string()).unique()
-    if len(texts) == len(sample) and pc.all(pc.is_in(distinct, _LETTERS)).as_py():
+def fitted_field(field: pa.Field, sample: Sequence[pa.RecordBatch]) -> pa.Field:
+    """A column as the model records it. Text of only t and f is marked, since it may later arrive as booleans."""
+    columns = (chunk[field.name] for chunk in sample)
+    if all(is_text(own.type) and pc.all(pc.is_in(as_text(own), _LETTERS)).as_py() for own in columns):
         return field.with_metadata({_HOLDS_LETTERS: ""})
-    if is_label and len(keys := _respelled_keys(distinct)):
-        return field.with_metadata({_RESPELLED: base64.b64encode(keys.astype("<u8").tobytes())})
     return field
-
-
-def _respelled_keys(texts: pa.Array) -> np.ndarray:
-    """The keys of the numbers that would lose their spelling, such as 7 for 007 or 7.0."""
-    numerals = texts.filter(matches(texts, _NUMERAL))
-    numerals = numerals.filter(pc.invert(matches(numerals, r"^-?[1-9]\d*$")))  # too long for a double, perhaps
-    keys = keys_of(numerals.cast(pa.float64()))
-    return np.unique(keys[keys != keys_of(numerals)])
-
-
-def _refuse_respelled(values: pa.Array, field: pa.Field) -> None:
-    keys = np.frombuffer(base64.b64decode(field.metadata[_RESPELLED]), "<u8")
-    if len(found := np.flatnonzero(np.isin(keys_of(values), keys))):
-        raise InputError(
-            f"Column {field.name!r} holds the number {values[found[0]]}, which was text with another spelling when the "
-            "model was fitted, as 007 and 7.0 are for 7. Store the column as the same text, or fit on numbers."
-        )
 
 
 def in_fitted_types(chunk: pa.RecordBatch, fitted: Iterable[pa.Field], clocks: Collection[str]) -> pa.RecordBatch:
@@ -63,8 +40,6 @@ def in_fitted_types(chunk: pa.RecordBatch, fitted: Iterable[pa.Field], clocks: C
                 f"Column {name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
                 "their local clock. Fit and score on the same kind of file."
             )
-        if is_number(given) and _RESPELLED in (field.metadata or ()):
-            _refuse_respelled(values, field)
         if given == pa.bool_() and _HOLDS_LETTERS in (field.metadata or ()):
             chunk = chunk.set_column(index, name, pc.if_else(values.cast(given), "t", "f"))
         elif is_text(kind) and pa.types.is_date(given):

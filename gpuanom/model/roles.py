@@ -21,6 +21,7 @@ from gpuanom.model.fitted_types import fitted_field
 from gpuanom.model.group_keys import parse_keys
 from gpuanom.model.keys import MISSING_KEY, keys_of
 from gpuanom.model.options import FitOptions
+from gpuanom.model.spellings import with_spellings
 
 NUMBER, CATEGORY, TEXT_NUMBER = "scored", "scored as a category", "scored as a number"
 GROUP_KEY = "a group key"
@@ -114,13 +115,18 @@ class Choice:
         # In order of name, so that the order of columns in the files cannot change a model.
         names = sorted(self._candidates, key=lambda name: (name.casefold(), name))
         categories = [name for name in names if self.roles[name] == CATEGORY]
-        labels = {*categories, *(key.field.name for key in self.keys if not key.time_part)}
+        labels = [self._leaves[name][0] for name in categories] + [key.field for key in self.keys if not key.time_part]
+
+        def recorded(name: str) -> pa.Field:
+            own = dict.fromkeys(label for label in labels if label.path[0] == name)
+            return with_spellings(fitted_field(self._schema.field(name), sample), own, sample)
+
         return Columns(
             tuple(field for name in names if self.roles[name] != CATEGORY for field in self._fields(name)),
             tuple(self._leaves[name][0] for name in categories),
             tuple(Levels.of(seen[name].keys) for name in categories),
             frozenset(name for name in names if self.roles[name] == TEXT_NUMBER),
-            pa.schema([fitted_field(self._schema.field(name), sample, name in labels) for name in sorted(self.inputs)]),
+            pa.schema(map(recorded, sorted(self.inputs))),
         )
 
     @property

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from os import PathLike
 from typing import Any, Self
 
@@ -35,6 +36,7 @@ from gpuanom.model.options import FitOptions
 from gpuanom.model.profile import Profile
 from gpuanom.model.reasons import Reason, leading_reasons, number_features
 from gpuanom.model.records import Record, ScoredRow, alike, as_records, plain_matrix, record_chunk
+from gpuanom.model.spellings import Spellings, spellings_in
 from gpuanom.model.stages import STAGES
 from gpuanom.model.stages.base import Fitting, Stage
 from gpuanom.model.stages.detection import Detection, Member
@@ -274,6 +276,8 @@ class TableModel:
 
     def encode(self, chunks: Sequence[pa.RecordBatch], device: Device, numbers: Array | None = None) -> EncodedRows:
         """The host's part of scoring: from Arrow columns that are named `inputs` to arrays. See `Columns.encode`."""
+        for spellings, chunk in product(self._spellings, chunks):
+            spellings.require_kept(chunk)
         chunks = [in_fitted_types(chunk, self._fitted_types, self._clocks) for chunk in chunks]
         rows = self.columns.encode(chunks, device, numbers)
         rows.lookups = {stage.name: stage.look_up(chunks) for stage in self.stages if stage.fields}
@@ -382,6 +386,10 @@ class TableModel:
     def _clocks(self) -> list[str]:
         """The columns whose hour, weekday or month is a group's key."""
         return _columns_of([key.field for key in self.groups.keys if key.time_part] if self.groups else [])
+
+    @cached_property
+    def _spellings(self) -> list[Spellings]:
+        return spellings_in(self.columns.schema)
 
     @cached_property
     def _fitted_types(self) -> list[pa.Field]:

@@ -68,12 +68,13 @@ def open_dataset(
     """A table is read at `snapshot` if that is one of its own, and otherwise as it is now."""
     source, listing = open_source(Request(inputs, storage_options, may_resume, snapshot))
     condition = None if where is None else parse_where(where)
-    keys = source.partition_columns(listing.files)
+    needs = needs or Needs()
+    keys = source.partition_columns(listing.files, needs)
     planner = _Planner(source, condition, keys)
     file_rows, pieces = planner.plan(listing.files)
     if planner.overridden_keys and None in file_rows:  # Those keys may have ruled out files that hold matching rows.
         file_rows, pieces = planner.plan(listing.files)
-    pieces = planner.reconciled(pieces, needs or Needs())
+    pieces = planner.reconciled(pieces, needs)
     row_groups = list(chain.from_iterable(pieces))
     if not row_groups:
         what = f"No row matches `where` {where!r} in" if where else "There are no rows in"

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -114,12 +114,15 @@ def common_type(kinds: set[pa.DataType]) -> pa.DataType:
     return pa.decimal128(38, common.scale) if pa.types.is_decimal128(common) else common
 
 
-def partition_columns(partitions: Iterable[dict[str, str | None]]) -> dict[str, Column]:
+def partition_columns(partitions: Iterable[dict[str, str | None]], as_text: Collection[str]) -> dict[str, Column]:
+    """The keys in `as_text` stay text even if the folders at hand all spell numbers."""
     values: dict[str, set[str | None]] = defaultdict(set)
     for partition in partitions:
         for key, value in partition.items():
             values[key].add(value)
     kinds = {key: _partition_type(pa.array(list(texts), pa.string())) for key, texts in values.items()}
+    labels = set(map(str.casefold, as_text))
+    kinds |= {key: pa.string() for key, kind in kinds.items() if is_number(kind) and key.casefold() in labels}
     return {key: Column(key, kind, is_number(kind), is_partition=True) for key, kind in kinds.items()}
 
 

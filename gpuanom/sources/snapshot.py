@@ -22,7 +22,7 @@ from gpuanom.sources.parquet import ParquetSource
 from gpuanom.sources.parquet_file import open_file
 from gpuanom.sources.projection import conformed, plain_type, stored_index
 from gpuanom.sources.schema import Column, Layout
-from gpuanom.sources.source import Piece, RowGroup, Rows
+from gpuanom.sources.source import Needs, Piece, RowGroup, Rows
 from gpuanom.sources.tables import Table
 from gpuanom.sources.walking import Pattern
 
@@ -113,7 +113,7 @@ class SnapshotSource(ParquetSource):
             cause = f"{error.filename} is missing." if getattr(error, "errno", 0) == 2 else location.explain(error)  # type: ignore[attr-defined]
             raise InputError(f"Cannot read the {cls.format} table's log for {location}: {cause}") from None
 
-    def partition_columns(self, files: Sequence[SourceFile]) -> dict[str, Column]:
+    def partition_columns(self, files: Sequence[SourceFile], needs: Needs) -> dict[str, Column]:
         return {name: Column(name, kind, is_number(kind), is_partition=True) for name, kind in self._keys.items()}
 
     def file_bounds(self, file: SourceFile, name: str) -> pa.Array | None:

@@ -103,6 +103,6 @@ class Source(ABC):
         was listed, raises an `InputError` that names it.
         """
 
-    def partition_columns(self, files: Sequence[SourceFile]) -> dict[str, Column]:
+    def partition_columns(self, files: Sequence[SourceFile], needs: Needs) -> dict[str, Column]:
         """The partition keys. Their types are inferred from the values, unless a source knows them."""
-        return partition_columns(file.partition for file in files)
+        return partition_columns((file.partition for file in files), needs.text)

@@ -2,6 +2,7 @@
 
 import datetime
 import pickle
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import gpuanom
 from gpuanom.errors import InputError
 from gpuanom.model.keys import keys_of
+from tests.jobs.lakes import FAST, job, write
 
 
 def readings(start, stop, zone="America/New_York"):
@@ -207,16 +209,56 @@ def test_postgresql_booleans_match_real_ones(tmp_path, rng, options):
 
 
 @pytest.mark.parametrize("option", ["by", "categorical"])
-@pytest.mark.parametrize("label", ["7.0", "007", "1.10", "+7", "1e3"])
+@pytest.mark.parametrize("label", ["7.0", "007", "1.10", "+7", "1e3", " 7", "12345678901234567890"])
 def test_a_number_in_place_of_a_label_that_it_cannot_spell_is_refused(rng, option, label):
     frame = pd.DataFrame({"code": rng.choice([label, "12", "2.5"], 900), "load": rng.normal(size=900)})
     model = pickle.loads(pickle.dumps(gpuanom.fit(frame, **{option: "code"})))
     numbers, usual = frame.astype({"code": float}), frame["code"] != label
-    with pytest.raises(InputError, match=f"'code' holds the number {float(label)}"):
+    with pytest.raises(InputError, match=re.escape(f"'code' holds {float(label)}")):
         model.anomaly_score(numbers)
-    with pytest.raises(InputError, match="'code' holds the number"):
+    with pytest.raises(InputError, match="may stand for text"):
         model.score_rows([{"code": float(label), "load": 0}])
     np.testing.assert_array_equal(model.anomaly_score(numbers[usual]), model.anomaly_score(frame[usual]))
+
+
+@pytest.mark.parametrize("label", ["007", "09007199254740993"])
+def test_an_integer_in_place_of_a_padded_label_in_a_struct_is_refused(rng, label):
+    def table(*codes):
+        return pa.table({"pump": [{"code": code} for code in codes] * 300, "load": np.arange(600.0) % 17})
+
+    model = gpuanom.fit(table(label, "9007199254740992"), categorical="pump.code")
+    with pytest.raises(InputError, match=f"'pump.code' holds {int(label)}"):
+        model.anomaly_score(table(int(label), 2**53))
+    assert model.anomaly_score(table(2**53, 2**53)) == model.anomaly_score(table(*["9007199254740992"] * 2))
+
+
+@pytest.mark.parametrize("option", ["by", "categorical"])
+def test_a_model_scores_its_own_rows_when_one_file_spells_a_label_that_another_stores_as_a_number(tmp_path, option):
+    tables = [pa.table({"code": codes * 300, "load": np.arange(600.0) % 17}) for codes in (["1.0", "2.0"], [1.0, 2.0])]
+    assert len(job(write(tmp_path / "in", tables), tmp_path / "out", **{option: "code"})) == 1200
+
+
+@pytest.mark.parametrize("option", ["by", "categorical"])
+@pytest.mark.parametrize("versions", [("1.1", "1.10"), ("1.0", "beta")])
+def test_one_partition_whose_key_looks_like_a_number_scores_as_it_does_in_the_whole(tmp_path, rng, option, versions):
+    tables = [pa.table({"load": rng.normal(shift, size=600)}) for shift in (0, 50)]
+    lake = write(tmp_path / "in", tables, [f"v={version}/part.parquet" for version in versions])
+    model = gpuanom.fit(lake, params=FAST["params"], **{option: "v"})
+    alone = scores_of(lake / f"v={versions[0]}", model, tmp_path)
+    np.testing.assert_array_equal(alone, scores_of(lake, model, tmp_path, where=f"v = '{versions[0]}'"))
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_files_and_chunks_whose_categories_together_outgrow_their_index_type(tmp_path, rng, ordered):
+    kinds = [pd.Categorical([f"k{60 * file + row % 100}" for row in range(500)], ordered=ordered) for file in range(2)]
+    tables = [pa.table({"kind": kind, "load": rng.normal(size=500)}) for kind in kinds]
+    lake = write(tmp_path / "in", tables)
+    kept = job(lake, tmp_path / "kept", keep="all")
+    assert kept["kind"].to_pylist() == [*kinds[0], *kinds[1]]
+    assert kept["anomaly_score"] == job(lake, tmp_path / "plain")["anomaly_score"]
+    chunked, model = pa.concat_tables(tables), gpuanom.load(tmp_path / "kept" / "model.safetensors")
+    assert kept["anomaly_score"] == job(chunked, tmp_path / "frame", model=model)["anomaly_score"]
+    assert kept["anomaly_score"] == model.anomaly_score(chunked)
 
 
 def test_one_row_does_not_change_how_another_is_read(rng):
