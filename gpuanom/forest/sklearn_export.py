@@ -32,8 +32,8 @@ def exported_forest(
     if scaling[:, GUARD_CAP].any():
         raise InputError("scikit-learn's forest has no tail guard. Fit with `tail_guard` off to convert a forest.")
     thresholds = _thresholds(trees, scaling, names)
-    # A fit on one row sets whatever attributes this version of scikit-learn expects. Its trees are then replaced.
-    model = IsolationForest(n_estimators=len(trees.roots), random_state=0).fit(np.zeros((1, len(scaling))))
+    # A fit on two rows fills in whatever this version of scikit-learn expects of a forest, a split and a leaf.
+    model = IsolationForest(n_estimators=len(trees.roots), random_state=0).fit(np.eye(2, len(scaling)))
     for estimator, root, (start, stop) in zip(
         model.estimators_, trees.roots, pairwise(first_splits(trees)), strict=True
     ):
@@ -77,7 +77,7 @@ def _replace_tree(
     tree_class, arguments, state = estimator.tree_.__reduce__()
     splits = links[is_split]
     left = 2 * (splits - own.start) + 1
-    nodes = np.repeat(state["nodes"], len(links))  # copies of a leaf
+    nodes = state["nodes"][np.where(is_split, 0, 1)]  # copies of its root and of a leaf
     nodes["left_child"][is_split], nodes["right_child"][is_split] = left, left + 1
     nodes["feature"][is_split], nodes["threshold"][is_split] = trees.columns[splits, 0], thresholds[splits]
     nodes["missing_go_to_left"][is_split] = ~missing_goes_right[splits]
