@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from gpuanom.evaluation.timing import Run
 
@@ -43,7 +43,7 @@ class Scratch:
     resources: ExitStack  # closed after each measurement
 
 
-Builder: TypeAlias = Callable[[Workload, Scratch], Run]
+type Builder = Callable[[Workload, Scratch], Run]
 
 
 @dataclass(frozen=True)

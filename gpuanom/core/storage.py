@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -22,7 +22,7 @@ from gpuanom.errors import GpuanomError, InputError, OutputError
 TEMPORARY_SUFFIX = ".gpuanom-tmp"
 _VERSION_KEYS = "ETag", "etag", "mtime", "LastModified", "last_modified", "created"
 
-Info: TypeAlias = dict[str, Any]  # fsspec's description of a file or folder: "name", "type", "size" and more
+type Info = dict[str, Any]  # fsspec's description of a file or folder: "name", "type", "size" and more
 
 
 class AccessDeniedError(InputError):

@@ -8,13 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
-from typing import ParamSpec, TypeVar
 
 import joblib
 
-T = TypeVar("T")
-R = TypeVar("R")
-P = ParamSpec("P")
 # Reads some state of the calling thread, and returns a function that gives it to another thread.
 ThreadState = Callable[[], Callable[[], object]]
 
@@ -43,7 +39,7 @@ def inherit_in_threads(state: ThreadState) -> ThreadState:
     return state
 
 
-def in_callers_context(function: Callable[P, R]) -> Callable[P, R]:
+def in_callers_context[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """`function` for a helper thread, where it will see this thread's context variables and its current GPU."""
     context, setters = copy_context(), [state() for state in _inherited]
 
@@ -73,7 +69,7 @@ def thread_limit(n_jobs: int | None) -> Iterator[None]:
         _limit.reset(token)
 
 
-def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def parallel_map[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`[function(item) for item in items]` on `thread_count()` threads.
 
     The caller works too and never waits for a queued helper, so nested calls cannot deadlock.
@@ -109,12 +105,12 @@ def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return [results[index] for index in range(len(todo))]
 
 
-def parallel_ranges(function: Callable[[int, int], R], count: int, step: int) -> list[R]:
+def parallel_ranges[R](function: Callable[[int, int], R], count: int, step: int) -> list[R]:
     """Call `function(start, stop)` over `range(count)` in pieces of `step`."""
     return parallel_map(lambda start: function(start, min(start + step, count)), range(0, count, step))
 
 
-def pipelined(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+def pipelined[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
     """Lazy, ordered `map` that works on a few items at once. Each call may use `threads` threads."""
     if threads <= 1:
         yield from map(function, items)
@@ -138,7 +134,7 @@ def pipelined(function: Callable[[T], R], items: Iterable[T], threads: int) -> I
             pool.shutdown(cancel_futures=True)
 
 
-def prefetched(items: Iterable[T]) -> Iterator[T]:
+def prefetched[T](items: Iterable[T]) -> Iterator[T]:
     """Produce the next item on another thread while the caller uses this one."""
     source = iter(items)
     produce = in_callers_context(lambda: next(source, None))

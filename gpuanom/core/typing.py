@@ -1,11 +1,11 @@
 """Type names shared across the package."""
 
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
 # A NumPy or a CuPy array. The two share no base class, and CuPy is optional.
-Array: TypeAlias = Any
+type Array = Any
 
 
 class HasShape(Protocol):
@@ -16,7 +16,7 @@ class HasShape(Protocol):
 
 
 # Anything that a detector takes as input.
-Data: TypeAlias = ArrayLike | HasShape
+type Data = ArrayLike | HasShape
 
 # An array, series, frame, tensor or Dask collection: which one depends on the input's container.
-Result: TypeAlias = Any
+type Result = Any

@@ -2,11 +2,9 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 from gpuanom.device.base import Device
-
-T = TypeVar("T")
 
 
 class DeviceCache:
@@ -16,7 +14,7 @@ class DeviceCache:
         self.values: dict[tuple[Device, Hashable], Any] = {}
         self._lock = threading.RLock()
 
-    def __call__(self, device: Device, key: Hashable, build: Callable[[], T]) -> T:
+    def __call__[T](self, device: Device, key: Hashable, build: Callable[[], T]) -> T:
         if (device, key) not in self.values:
             with self._lock:
                 if (device, key) not in self.values:

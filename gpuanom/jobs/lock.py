@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -20,7 +20,6 @@ from gpuanom.errors import GpuanomError, OutputError
 LOCK_NAME = ".gpuanom.lock"
 LEASE_SECONDS = 120
 
-T = TypeVar("T")
 Guard = Callable[[], None] | None  # if the lock can be lost, a check of it that can be sent to workers
 
 _MOST_CONFLICTS = 3
@@ -43,7 +42,7 @@ def locked(folder: Location) -> AbstractContextManager[Lock]:
     return _file_lock(folder) if folder.is_local else _Lease(folder).held()
 
 
-def write_guarded(file: Location, write: Callable[[Any], T], guard: Guard, durable: bool = True) -> T:
+def write_guarded[T](file: Location, write: Callable[[Any], T], guard: Guard, durable: bool = True) -> T:
     """Write a file atomically, with `write(target)`.
 
     Under a lease, a file is only ever created, and only the lease's holder removes one that is in the way. So a job

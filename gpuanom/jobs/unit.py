@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
@@ -26,8 +26,6 @@ from gpuanom.model.profile import MISSING
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, Piece, joined
 from gpuanom.sources.reading import MOST_CELLS_AT_ONCE, Batch, Reader, as_chunks, gathered
-
-T = TypeVar("T")
 
 FEWEST_UNIT_ROWS, _ROWS_AT_ONCE, _MOST_UNIT_FILES = 1 << 16, 1 << 21, 128
 _UNITS_WANTED = 256  # Enough to keep a large machine's cores busy until the end.
@@ -159,7 +157,7 @@ def timed(seconds: Counter[str], stage: str) -> Iterator[None]:
     seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]
 
 
-def _timed_items(items: Iterable[T], seconds: Counter[str], stage: str) -> Iterator[T]:
+def _timed_items[T](items: Iterable[T], seconds: Counter[str], stage: str) -> Iterator[T]:
     source = iter(items)
     while True:
         with timed(seconds, stage):

@@ -5,7 +5,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.utils import Tags
@@ -41,10 +41,8 @@ _EXPLAINING_NEIGHBORS = 20
 _FENCE_SAMPLE = 4096
 _TIE_MARGIN = 1e-5
 
-Method = TypeVar("Method", bound=Callable[..., Result])
 
-
-def _for_novelties(method: Method) -> Method:
+def _for_novelties[Method: Callable[..., Result]](method: Method) -> Method:
     """Offer `method` only when `novelty` is set."""
 
     def check(detector: "NeighborDetector") -> bool:

@@ -7,7 +7,6 @@ value, null or NaN, satisfies no comparison. That keeps pruning exact, since Par
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,8 +19,8 @@ from gpuanom.sources.literals import Literal, compare, is_text
 OPPOSITE = {"equal": "not_equal", "less": "greater_equal", "greater": "less_equal", "like": "not_like"}
 OPPOSITE |= {second: first for first, second in OPPOSITE.items()}
 
-ColumnOf: TypeAlias = Callable[[str], pa.Array]
-BoundsOf: TypeAlias = Callable[[str], pa.Array | None]
+type ColumnOf = Callable[[str], pa.Array]
+type BoundsOf = Callable[[str], pa.Array | None]
 
 
 @dataclass(frozen=True)
@@ -102,4 +101,4 @@ class Junction:
         return Junction(not self.needs_all, tuple(part.complement() for part in self.parts))
 
 
-Condition: TypeAlias = Comparison | Junction
+type Condition = Comparison | Junction

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from itertools import accumulate
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 from narwhals.dependencies import get_dask_dataframe
@@ -17,7 +17,6 @@ from gpuanom.sources.source import Piece, RowGroup, Rows, Source
 if TYPE_CHECKING:
     from dask.delayed import Delayed
 
-R = TypeVar("R")
 
 _HEAD_ROWS = 1024
 _at_hand: ContextVar[Mapping[int, object]] = ContextVar("partitions_at_hand")
@@ -79,7 +78,7 @@ class DaskFrameSource(Source):
                 yield delayed(_table)(self.partitions[index], *arguments, start, count).compute()
 
 
-def with_partitions(partitions: Mapping[int, object], function: Callable[[], R]) -> R:
+def with_partitions[R](partitions: Mapping[int, object], function: Callable[[], R]) -> R:
     """Call `function` while the source reads these partitions, by their index."""
     token = _at_hand.set(partitions)
     try:

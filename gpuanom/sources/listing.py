@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, TypeAlias
+from typing import Any
 from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
@@ -20,9 +20,9 @@ from gpuanom.errors import InputError
 from gpuanom.sources.tables import Table, find_table, folders_above, table_format
 from gpuanom.sources.walking import Found, Walker
 
-Url: TypeAlias = str | os.PathLike[str]
-Inputs: TypeAlias = Url | Sequence[Url] | IntoFrame
-Snapshot: TypeAlias = dict[str, str | int]  # a table's format, its identifier, and the version that is read
+type Url = str | os.PathLike[str]
+type Inputs = Url | Sequence[Url] | IntoFrame
+type Snapshot = dict[str, str | int]  # a table's format, its identifier, and the version that is read
 
 _DOCUMENT = re.compile(r"(readme|license|licence|notice)(\.txt)?|.*\.(md|rst|crc)", re.IGNORECASE)
 

@@ -5,7 +5,6 @@ import operator
 import re
 from decimal import Decimal
 from fractions import Fraction
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 
 from gpuanom.inputs.arrow import plain_numbers
 
-Literal: TypeAlias = Decimal | str  # True and false are 1 and 0.
+type Literal = Decimal | str  # True and false are 1 and 0.
 
 # By the names of Arrow's functions.
 _OPERATORS = {"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt, "less_equal": operator.le}

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import PurePosixPath
-from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -78,7 +77,7 @@ class RemoteFile(io.RawIOBase):
         """Arrow calls this when it drops one of its readers, while another may still need the file."""
 
 
-Handle: TypeAlias = pa.OSFile | RemoteFile
+type Handle = pa.OSFile | RemoteFile
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 import numpy as np
 from distributed import Client, Future, KilledWorker
@@ -19,10 +18,6 @@ from gpuanom.errors import ClusterError, GpuanomError
 from gpuanom.inputs.dask import worker
 from gpuanom.inputs.dask.shipping import ship
 from gpuanom.inputs.rows import RangeFunction
-
-S = TypeVar("S")
-T = TypeVar("T")
-R = TypeVar("R")
 
 WORKER_WAIT_SECONDS = 300
 POLL_SECONDS = 0.5
@@ -64,7 +59,7 @@ class Workers:
             self.core_shares = {address: max(threads[address], min(shares[address], most)) for address in live}
             return
 
-    def results(
+    def results[S, T, R](
         self, function: Callable[[S, T], R], shared: S, items: Sequence[T]
     ) -> Generator[tuple[int, R], None, None]:
         """Yield `(index, function(shared, items[index]))` for each item, as the results arrive."""

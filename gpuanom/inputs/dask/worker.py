@@ -6,7 +6,7 @@ import signal
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from distributed import Worker, get_worker
@@ -15,10 +15,6 @@ from gpuanom.core.storage import Location
 from gpuanom.core.threads import core_count, parallel_map, thread_limit
 from gpuanom.device import choose_device, to_host
 from gpuanom.inputs.rows import RangeFunction
-
-S = TypeVar("S")
-T = TypeVar("T")
-R = TypeVar("R")
 
 _core_shares: dict[str, int] = {}  # By address, since several workers can share a process.
 
@@ -65,7 +61,7 @@ def unreachable(locations: list[Location]) -> str | None:
     return None
 
 
-def run_items(pickled_items: bytes, function: Callable[[S, T], R], shared: S, threads: int | None) -> list[R]:
+def run_items[S, T, R](pickled_items: bytes, function: Callable[[S, T], R], shared: S, threads: int | None) -> list[R]:
     """Run one Dask task. Its items run side by side, which is how a worker with one Dask thread uses many cores."""
     with thread_limit(threads_per_task(threads)):
         return parallel_map(partial(function, shared), pickle.loads(pickled_items))

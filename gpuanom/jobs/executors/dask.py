@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from distributed import Client, LocalCluster
@@ -20,10 +20,6 @@ from gpuanom.inputs.dask.tasks import Workers
 from gpuanom.inputs.rows import RangeFunction
 from gpuanom.jobs.executors.threads import Executor
 from gpuanom.version import __version__
-
-S = TypeVar("S")
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class ClusterExecutor(Executor):
@@ -54,7 +50,7 @@ class ClusterExecutor(Executor):
     def spreading(self, matrix: np.ndarray) -> Rows:
         return _SpreadRows(matrix, self._workers, self._device)
 
-    def run(
+    def run[S, T, R](
         self,
         task: Callable[[S, T], R],
         shared: S,

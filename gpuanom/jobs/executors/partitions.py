@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
 
 from dask import compute, delayed
 
@@ -10,10 +9,6 @@ from gpuanom.core.threads import thread_limit
 from gpuanom.jobs.executors.threads import Executor
 from gpuanom.sources.dask_frames import DaskFrameSource, with_partitions
 from gpuanom.sources.source import Piece
-
-S = TypeVar("S")
-T = TypeVar("T")
-R = TypeVar("R")
 
 _TASKS_AT_ONCE = 256  # The client holds this many results.
 
@@ -24,7 +19,7 @@ class PartitionExecutor(Executor):
     def __init__(self, source: DaskFrameSource) -> None:
         self._source = source
 
-    def run(
+    def run[S, T, R](
         self,
         task: Callable[[S, T], R],
         shared: S,

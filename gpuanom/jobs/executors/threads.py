@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
 from numbers import Integral
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +22,6 @@ from gpuanom.inputs import MatrixRows, Rows
 if TYPE_CHECKING:
     from distributed import Client
 
-S = TypeVar("S")
-T = TypeVar("T")
-R = TypeVar("R")
 
 _FEWEST_CLUSTER_ROWS = 10_000_000  # Starting a worker on every GPU takes several seconds.
 _BACKGROUND_THREADS = 8  # They only wait for storage, and a disk commits several files at once.
@@ -86,7 +83,7 @@ class Executor:
         """Wrap `matrix`, so that a detector that is fitted on it shares its own queries among the workers."""
         return MatrixRows(matrix)
 
-    def run(
+    def run[S, T, R](
         self,
         task: Callable[[S, T], R],
         shared: S,
@@ -129,7 +126,7 @@ class Executor:
         for future in last_steps:
             future.result()
 
-    def map(self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> list[R]:
+    def map[S, T, R](self, task: Callable[[S, T], R], shared: S, items: Sequence[T]) -> list[R]:
         results: dict[int, R] = {}
         self.run(task, shared, items, results.__setitem__)
         return [results[index] for index in range(len(items))]
