@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # cuda12 or cuda13 if an NVIDIA driver answers. A newer driver runs CUDA 13 programs too.
