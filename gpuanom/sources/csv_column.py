@@ -72,7 +72,19 @@ def count_values(reader: CsvReader, dialect: Dialect, columns: list["ColumnCheck
         selected = iter(records.columns)
         texts = [column.add(selected) for column in columns]
         n_rows, n_empty = n_rows + len(records), n_empty + int(values_as.are_blank(texts, len(records)).sum())
+    for column in columns:
+        if column.found.has_too_many_to_compare and not column.is_unclear:
+            column.found.distinct = _estimate_distinct(reader, dialect, column.raw)
     return n_rows, n_empty
+
+
+def _estimate_distinct(reader: CsvReader, dialect: Dialect, raw: str) -> tuple[int, int]:
+    """A column's different numbers and different words, in a pass of its own and in flat memory."""
+    value = _cleaned_sql(raw)
+    tests = " and ".join(f"regexp_full_match({value}, {sql_literal(own)})" for own in values_as.NUMBER_PATTERNS)
+    what = ", ".join(f"approx_count_distinct({value}) filter ({test})" for test in (tests, f"not ({tests})"))
+    ((numbers, words),) = reader.select(what, dialect.options).fetchall()
+    return numbers, words
 
 
 class ColumnCheck:

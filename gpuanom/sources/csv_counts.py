@@ -35,17 +35,18 @@ class TextCounts:
         self.markers: set[str] = set()
         self.offsets: set[str] = set()  # of its times; empty text for a time without one
         self.numbers = self.words = _NOTHING  # the different values that look like numbers, and the others
-        self._lead = 0  # of different numbers over different words, summed over the batches
+        self.distinct: tuple[int, int] | None = None  # how many of each, if both are too many to keep
         self.first_unreadable: str | None = None  # a value that is no plain number
 
     @property
+    def has_too_many_to_compare(self) -> bool:
+        return len(self.numbers) == len(self.words) == _MOST_DISTINCT
+
+    @property
     def has_more_numbers(self) -> bool:
-        """Whether it has more different numbers than words. If both are too many to count, this is an estimate."""
-        return (
-            self._lead > 0
-            if len(self.words) == len(self.numbers) == _MOST_DISTINCT
-            else len(self.numbers) > len(self.words)
-        )
+        """Whether it has more different numbers than different words."""
+        numbers, words = self.distinct or (len(self.numbers), len(self.words))
+        return numbers > words
 
     def add(self, texts: pa.Array) -> None:
         self.blank += texts.null_count
@@ -82,7 +83,6 @@ class TextCounts:
             if key != "boolean":
                 self.fits[key] += len(values) - (0 if key == "float" else convert(values).null_count)
         self.like_numbers += len(values)
-        self._lead += len(values)
         self.codes += int(self._are_codes(values).sum())
         self.numbers, self.non_iso = _joined(self.numbers, values), self.non_iso or values[0].as_py()
 
@@ -95,7 +95,6 @@ class TextCounts:
             if is_number.true_count or key == "boolean":
                 self.fits[key] += rows_where(convert(distinct).is_valid())
         self.like_numbers += rows_where(is_number)
-        self._lead += is_number.true_count - is_number.false_count
         if not self.first_unreadable and len(others := distinct.filter(values_as.floats(distinct).is_null())):
             self.first_unreadable = others[0].as_py()
         self.codes += int(repeats[self._are_codes(distinct)].sum())

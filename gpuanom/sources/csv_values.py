@@ -19,7 +19,9 @@ _WITH_POINT = rf"[-+]?(\d*|[1-9]\d{{0,2}}((,\d\d)*[,{_SEPARATORS}]\d{{3}})+)(\.\
 _WITH_COMMA = rf"[-+]?(\d*|[1-9]\d{{0,2}}([.{_SEPARATORS}]\d{{3}})+)(,\d*)?([eE][-+]?\d+)?"
 _DECORATION = "[-+\u2212()<>$\u20ac\u00a3\u00a5% \u00a0]*"
 _UNIT = r" [a-zA-Z\x{b0}/]{1,4}"
-_LIKE_A_NUMBER = f"{_DECORATION}({_WITH_POINT}|{_WITH_COMMA})({_DECORATION}|{_UNIT})"
+_DECORATED = f"{_DECORATION}({_WITH_POINT}|{_WITH_COMMA})({_DECORATION}|{_UNIT})"
+# A value looks like a number if it matches both patterns in full.
+NUMBER_PATTERNS = f"{_DECORATED}|{_FLOAT}", rf".*\d.*|{_FLOAT}"
 
 _MISSING, _NULL, _BOOLEANS = pa.array(MISSING), pa.scalar(None, pa.string()), pa.array(["true", "false"])
 _INT64_LIMITS = [pa.scalar(Decimal(limit), pa.decimal128(38)) for limit in (-(2**63), 2**63 - 1)]
@@ -72,8 +74,7 @@ def with_decimal_comma(texts: pa.Array) -> pa.Array:
 
 def looks_like_number(texts: pa.Array) -> pa.Array:
     """Whether a value is a number, perhaps with separators, a currency or a unit."""
-    is_decorated = pc.and_(fully_matches(texts, _LIKE_A_NUMBER), pc.match_substring_regex(texts, r"\d"))
-    return pc.or_(is_decorated, fully_matches(texts, _FLOAT))
+    return pc.and_(*(fully_matches(texts, pattern) for pattern in NUMBER_PATTERNS))
 
 
 def fully_matches(texts: pa.Array, pattern: str) -> pa.Array:

@@ -155,6 +155,15 @@ def test_what_is_unclear_is_refused_before_anything_is_written(tmp_path, content
     assert not list(tmp_path.glob("out/*"))
 
 
+@pytest.mark.parametrize("mostly", ["numbers", "words"])
+def test_different_numbers_and_words_are_compared_however_often_they_repeat(tmp_path, monkeypatch, rng, mostly):
+    monkeypatch.setattr(csv_reader, "_MOST_BATCH_ROWS", 5000)
+    numbers, words = [f"{at}.5" for at in range(12_000)], [f"w{at}" for at in range(12_000)]
+    cells = numbers + words[:3000] * 30 if mostly == "numbers" else words + numbers[:3000] * 10 + ["other"] * 40_000
+    dataset = open_dataset(saved(tmp_path, "a,b\n" + "".join(f"{cell},1\n" for cell in rng.permutation(cells))))
+    assert bool(dataset.row_groups[0].layout.doubts) == (mostly == "numbers")
+
+
 def test_an_unclear_column_stops_only_the_jobs_that_need_its_numbers(tmp_path):
     path = saved(tmp_path, with_line("1,oops,2,bo"))
     assert "fare" not in gpuanom.fit(path, exclude="fare").features
