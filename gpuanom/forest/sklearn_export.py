@@ -40,6 +40,7 @@ def exported_forest(
         _replace_tree(estimator, trees, thresholds, missing_goes_right, root, slice(start, stop))
         estimator.max_depth = max_depth
     model.max_samples_ = model._max_samples = sample_size
+    del model._seeds  # from which `estimators_samples_` would make up samples
     model._average_path_length_per_tree = [average_path_length(each.tree_.n_node_samples) for each in model.estimators_]
     model._decision_path_lengths = [each.tree_.compute_node_depths() for each in model.estimators_]
     return model

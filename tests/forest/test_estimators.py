@@ -219,6 +219,7 @@ def test_to_sklearn(count, parameters, rng):
     ours = IsolationForest(n_estimators=20, random_state=0, **parameters).fit(frame[:count])
     theirs = pickle.loads(pickle.dumps(ours.to_sklearn()))
     np.testing.assert_allclose(theirs.decision_function(frame), ours.decision_function(frame), atol=1e-6)
+    assert not hasattr(theirs, "estimators_samples_")
     back = IsolationForest.from_sklearn(theirs)
     np.testing.assert_allclose(back.score_samples(frame), ours.score_samples(frame), atol=1e-6)
 
