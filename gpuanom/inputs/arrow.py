@@ -49,14 +49,6 @@ def is_moment(kind: pa.DataType) -> bool:
     return any(test(stored_type(kind)) for test in (pa.types.is_timestamp, pa.types.is_date, pa.types.is_time))
 
 
-def in_one_chunk(column: pa.ChunkedArray) -> pa.Array:
-    if column.num_chunks == 1:
-        return column.chunk(0)
-    if pa.types.is_dictionary(column.type):  # The chunks' categories together may not fit their index type.
-        column = column.cast(pa.dictionary(pa.int32(), column.type.value_type))
-    return column.combine_chunks()
-
-
 def matrix_dtype(kinds: Sequence[pa.DataType]) -> np.dtype:
     """The narrowest float type that holds columns of these types."""
     return working_dtype(*(_PLAIN[kind.id].dtype if kind.id in _PLAIN else np.dtype("f8") for kind in kinds))

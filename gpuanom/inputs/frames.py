@@ -9,9 +9,10 @@ import pyarrow as pa
 from gpuanom.core.typing import Array, Result
 from gpuanom.device import CPU, Device
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import fill_matrix, in_one_chunk, is_number, matrix_dtype, plain_numbers
+from gpuanom.inputs.arrow import fill_matrix, is_number, matrix_dtype, plain_numbers
 from gpuanom.inputs.periods import period_frequency, period_starts
 from gpuanom.inputs.rows import MatrixRows, Rows
+from gpuanom.inputs.views import in_one_chunk
 
 _FEWEST_CHUNK_ROWS = 1 << 14  # Shorter chunks are quicker to join than to read one by one.
 

@@ -1,4 +1,7 @@
-"""Replaces Arrow's view types, at any depth, with ordinary types, because Arrow cannot filter most views."""
+"""Replaces Arrow's view types, at any depth, with ordinary types, because Arrow cannot filter most views.
+
+A dictionary inside a nested column is replaced too, because Arrow cannot always join two of them.
+"""
 
 import pyarrow as pa
 
@@ -7,7 +10,7 @@ from gpuanom.inputs.arrow import stored_type
 
 def type_without_views(kind: pa.DataType) -> pa.DataType:
     def plain(field: pa.Field) -> pa.Field:
-        return field.with_type(type_without_views(field.type))
+        return field.with_type(stored_type(type_without_views(field.type)))
 
     if isinstance(kind, pa.BaseExtensionType):
         storage = type_without_views(kind.storage_type)
@@ -31,3 +34,13 @@ def without_views(values: pa.Array) -> pa.Array:
     if "list_view<" in str(values.type):  # Arrow's cast of a list view gives invalid offsets
         return pa.array(values.to_pylist(), kind)
     return values.cast(kind)
+
+
+def in_one_chunk(column: pa.ChunkedArray) -> pa.Array:
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    if pa.types.is_dictionary(column.type):  # The chunks' categories together may not fit their index type.
+        column = column.cast(pa.dictionary(pa.int32(), column.type.value_type))
+    elif pa.types.is_nested(column.type):
+        column = pa.chunked_array(map(without_views, column.chunks), type_without_views(column.type))
+    return column.combine_chunks()

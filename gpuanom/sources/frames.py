@@ -13,8 +13,8 @@ import pyarrow as pa
 from gpuanom.core.storage import Info, Location
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import in_one_chunk
 from gpuanom.inputs.frames import as_frame
+from gpuanom.inputs.views import in_one_chunk
 from gpuanom.sources.listing import Listing, Request, SourceFile
 from gpuanom.sources.source import BATCH_BYTES, Piece, RowGroup, Rows, Source
 
