@@ -18,8 +18,9 @@ from gpuanom.model.fitted_types import in_fitted_types
 from gpuanom.model.group_keys import TIME_KEY, GroupKey
 from gpuanom.model.options import FitOptions
 from gpuanom.model.roles import HEAD_ROWS, Choice, is_scored
+from gpuanom.model.spellings import spellings_in
 from gpuanom.model.table_model import TableModel
-from gpuanom.sources.dataset import Dataset, Piece
+from gpuanom.sources.dataset import Dataset, Piece, partition_value
 from gpuanom.sources.reading import Reader
 from gpuanom.sources.source import Needs
 
@@ -75,9 +76,19 @@ def find_columns(dataset: Dataset, model: TableModel) -> tuple[list[str], dict[s
     _require_present(dataset, inputs)
     dataset.require_clear([dataset.match(own.path[0], "The model") for own in model.columns.numbers], _REMEDY)
     _require_numbers(dataset, model.columns)
+    _require_spelled_folders(dataset, model.columns)
     folded = {name.casefold(): role for name, role in model.roles.items()}
     names = [field.name for field, _ in leaves(schema_of(dataset))]
     return inputs, {name: model.roles.get(name) or folded.get(name.casefold(), "not in the model") for name in names}
+
+
+def _require_spelled_folders(dataset: Dataset, columns: Columns) -> None:
+    for spellings in spellings_in(columns.schema):
+        column = dataset.columns[dataset.match(spellings.label.path[0], "The model")]
+        if column.is_partition and is_text(column.type):
+            files = {own.file.folder: own.file for own in dataset.row_groups if column.name not in own.layout.spelling}
+            names = [partition_value(file, column) for file in files.values()]
+            spellings.require_kept_in_folders(pa.array(names, column.type))
 
 
 def needs_of(model: TableModel | FitOptions) -> Needs:

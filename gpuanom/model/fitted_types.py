@@ -68,6 +68,8 @@ def _parsed_where_possible(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     spellings = encoded.dictionary
     candidates, parsed = np.flatnonzero(matches(spellings, _LIKE_A_VALUE)), spellings.to_pylist()
     for at in candidates if is_number(kind) or is_moment(kind) else ():
-        with suppress(pa.ArrowException):
-            parsed[at] = spelling_of(_parsed(spellings.slice(at, 1), kind))
+        for own_kind in (kind, pa.float64()) if pa.types.is_integer(kind) else (kind,):  # 7.0 is no integer to Arrow
+            with suppress(pa.ArrowException):
+                parsed[at] = spelling_of(_parsed(spellings.slice(at, 1), own_kind))
+                break
     return pa.array(parsed, spellings.type).take(encoded.indices)

@@ -53,6 +53,8 @@ def alike(records: Sequence[Record], names: Sequence[str]) -> Iterable[Sequence[
 
 
 def _form(value: Any) -> object:
+    if type(value) is int and abs(value) >= 2**53:  # too long to share an array with floats, or with other integers
+        return int, value.bit_length(), value < 0
     if type(value) in (float, int, type(None)):
         return float
     if isinstance(value, Mapping):

@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_number, is_text, plain_numbers, stored_type
+from gpuanom.inputs.arrow import is_number, is_text, stored_type
 from gpuanom.model.fields import Field, as_text, matches, read_fields
 from gpuanom.model.keys import keys_of
 
-_RESPELLED = b"gpuanom.respelled"
-_NUMERAL, _WHOLE = r"^\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?\s*$", r"^[-+]?\d+$"
-_INEXACT = 2.0**53  # From here on, a double does not hold every whole number.
+_METADATA = b"gpuanom.spellings"
+_NUMERAL, _WHOLE = r"^\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?\s*$", r"^[-+]?\d{1,40}$"
+# From these on, a float does not hold every whole number.
+_INEXACT = {pa.float32(): 2.0**24, pa.float64(): 2.0**53}
 
 
 class Spellings(NamedTuple):
@@ -24,15 +25,23 @@ class Spellings(NamedTuple):
 
     label: Field
     keys: np.ndarray  # of the numbers that would lose their spelling
-    has_long_numbers: bool  # whether some would lose digits as floats
+    unseen_keys: np.ndarray  # those of them whose usual spelling was not fitted as well
+    largest_whole: float
 
     def require_kept(self, chunk: pa.RecordBatch) -> None:
         (values,) = read_fields(chunk, [self.label])
-        if not is_number(values.type):
+        if not is_number(kind := stored_type(values.type)):
             return
         is_unclear = np.isin(keys_of(values), self.keys)
-        if self.has_long_numbers and pa.types.is_floating(stored_type(values.type)):
-            is_unclear |= np.abs(plain_numbers(values).to_numpy(zero_copy_only=False)) >= _INEXACT
+        if self.largest_whole >= (limit := _INEXACT.get(kind, np.inf)):
+            is_unclear |= np.abs(values.cast(kind).to_numpy(zero_copy_only=False)) >= limit
+        self._refuse(values, is_unclear)
+
+    def require_kept_in_folders(self, names: pa.Array) -> None:
+        """A folder's name has no type. Unlike one odd text among a file's rows, a 7 there is no anomaly."""
+        self._refuse(names, np.isin(keys_of(names), self.unseen_keys))
+
+    def _refuse(self, values: pa.Array, is_unclear: np.ndarray) -> None:
         if is_unclear.any():
             raise InputError(
                 f"Column {self.label.name!r} holds {values[is_unclear.argmax()]}, which may stand for text that the "
@@ -42,34 +51,47 @@ class Spellings(NamedTuple):
 
 def with_spellings(column: pa.Field, labels: Iterable[Field], sample: Sequence[pa.RecordBatch]) -> pa.Field:
     """`column` with the spellings of the labels in it, if they have any, in its metadata."""
-    found = (_spellings(label, sample) for label in labels)
     entries = [
-        (own.label, base64.b64encode(own.keys.astype("<u8").tobytes()).decode(), own.has_long_numbers)
-        for own in found
-        if len(own.keys) or own.has_long_numbers
+        (own.label, _encoded(own.keys), _encoded(own.unseen_keys), own.largest_whole)
+        for own in (_spellings(label, sample) for label in labels)
+        if len(own.keys) or own.largest_whole >= min(_INEXACT.values())
     ]
-    return column.with_metadata({_RESPELLED: json.dumps(entries)}) if entries else column
+    return column.with_metadata({_METADATA: json.dumps(entries)}) if entries else column
 
 
 def spellings_in(schema: pa.Schema) -> list[Spellings]:
     return [
-        Spellings(Field.from_json(label), np.frombuffer(base64.b64decode(keys), "<u8"), has_long_numbers)
+        Spellings(Field.from_json(label), _decoded(keys), _decoded(unseen_keys), largest_whole)
         for column in schema
-        for label, keys, has_long_numbers in json.loads((column.metadata or {}).get(_RESPELLED, "[]"))
+        for label, keys, unseen_keys, largest_whole in json.loads((column.metadata or {}).get(_METADATA, "[]"))
     ]
+
+
+def _encoded(keys: np.ndarray) -> str:
+    return base64.b64encode(keys.astype("<u8").tobytes()).decode()
+
+
+def _decoded(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<u8")
 
 
 def _spellings(label: Field, sample: Sequence[pa.RecordBatch]) -> Spellings:
     chunks = [read_fields(chunk, [label])[0] for chunk in sample]
     texts = pa.chunked_array([as_text(own) for own in chunks if is_text(own.type)], pa.large_string()).unique()
     numerals = texts.filter(matches(texts, _NUMERAL))
-    trimmed = pc.utf8_trim_whitespace(numerals)
-    doubles, is_whole = trimmed.cast(pa.float64()), matches(trimmed, _WHOLE).to_numpy(zero_copy_only=False)
-    is_long = is_whole & (np.abs(doubles.to_numpy()) >= _INEXACT)
-    exact = pc.replace_substring_regex(trimmed, r"^\+?(-?)0*(\d)", r"\1\2")
-    keys = np.where(is_long, keys_of(exact), keys_of(doubles))
-    keys = np.unique(keys[keys != keys_of(numerals)])
+    trimmed, own_keys = pc.utf8_trim_whitespace(numerals), keys_of(numerals)
+    doubles = trimmed.cast(pa.float64())
+    wholes = np.abs(doubles.to_numpy(), where=np.asarray(matches(trimmed, _WHOLE)), out=np.zeros(len(doubles)))
+    keys, is_long = keys_of(doubles), wholes >= _INEXACT[pa.float64()]
+    keys[is_long] = _integer_keys(list(map(int, trimmed.filter(is_long).to_pylist())))
+    keys = np.unique(keys[keys != own_keys])
     for own in chunks if len(keys) else ():
         if is_number(own.type):  # Those that were fitted as numbers too are values in their own right.
             keys = np.setdiff1d(keys, keys_of(own))
-    return Spellings(label, keys, bool(is_long.any()))
+    return Spellings(label, keys, np.setdiff1d(keys, own_keys), float(wholes.max(initial=0)))
+
+
+def _integer_keys(numbers: list[int]) -> np.ndarray:
+    """As unsigned integers where they fit, and otherwise as decimals, which have the keys of their text."""
+    unsigned = pa.array([number if 0 <= number < 2**64 else None for number in numbers], pa.uint64())
+    return np.where(np.asarray(unsigned.is_valid()), keys_of(unsigned), keys_of(pa.array(map(str, numbers), "string")))

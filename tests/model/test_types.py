@@ -209,7 +209,7 @@ def test_postgresql_booleans_match_real_ones(tmp_path, rng, options):
 
 
 @pytest.mark.parametrize("option", ["by", "categorical"])
-@pytest.mark.parametrize("label", ["7.0", "007", "1.10", "+7", "1e3", " 7", "12345678901234567890"])
+@pytest.mark.parametrize("label", ["7.0", "007", "1.10", "+7", "1e3", "1e100", " 7", "12345678901234567890"])
 def test_a_number_in_place_of_a_label_that_it_cannot_spell_is_refused(rng, option, label):
     frame = pd.DataFrame({"code": rng.choice([label, "12", "2.5"], 900), "load": rng.normal(size=900)})
     model = pickle.loads(pickle.dumps(gpuanom.fit(frame, **{option: "code"})))
@@ -259,6 +259,52 @@ def test_files_and_chunks_whose_categories_together_outgrow_their_index_type(tmp
     chunked, model = pa.concat_tables(tables), gpuanom.load(tmp_path / "kept" / "model.safetensors")
     assert kept["anomaly_score"] == job(chunked, tmp_path / "frame", model=model)["anomaly_score"]
     assert kept["anomaly_score"] == model.anomaly_score(chunked)
+
+
+@pytest.mark.parametrize("option", ["by", "categorical"])
+def test_folders_that_have_lost_their_zeros_are_refused(tmp_path, rng, option):
+    tables = [pa.table({"load": rng.normal(shift, size=600)}) for shift in (0, 50)]
+    old, new = (write(tmp_path / f"in{pad}", tables, [f"k={pad}{k}/a.parquet" for k in (7, 8)]) for pad in ("00", ""))
+    with pytest.raises(InputError, match="'k' holds 7, which may stand for text"):
+        scores_of(new, gpuanom.fit(old, params=FAST["params"], **{option: "k"}), tmp_path)
+    assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize(("number", "dtype"), [(2**24 + 1, "f4"), (2**53 + 1, "f8"), (2**64 - 1, "u8")])
+def test_a_long_label_is_refused_in_a_type_that_changes_it(rng, number, dtype):
+    frame = pd.DataFrame({"code": [str(number), "12"] * 300, "load": rng.normal(size=600)})
+    model = gpuanom.fit(frame, categorical="code")
+    with pytest.raises(InputError, match="may stand for text"):
+        model.anomaly_score(frame.assign(code=np.array([number, 12] * 300, dtype)))
+
+
+def test_any_spelling_matches_a_fitted_integer(rng):
+    model = gpuanom.fit(pd.DataFrame({"code": [7, 8] * 300, "load": rng.normal(size=600)}), categorical="code")
+    scores = model.anomaly_score(pd.DataFrame({"code": ["7", "007", "7.0", "+7", "7.5"], "load": 0.0}))
+    assert scores[:4].nunique() == 1 and scores[4] > model.threshold > scores[0]
+
+
+def test_a_huge_integer_in_another_row_does_not_hide_a_respelled_label(rng):
+    model = gpuanom.fit(pd.DataFrame({"code": ["007", "008"] * 300, "load": rng.normal(size=600)}), categorical="code")
+    with pytest.raises(InputError, match="'code' holds 7"):
+        model.score_rows([{"code": 7, "load": 0}, {"code": 10**30, "load": 0}])
+
+
+def test_nested_categories_that_together_outgrow_their_index_type(tmp_path, rng):
+    def table(file):
+        kinds = pa.array(pd.Categorical([f"k{file}-{row % 100}" for row in range(500)]))
+        nested = {
+            "pump": pa.StructArray.from_arrays([kinds], ["kind"]),
+            "tags": pa.ListArray.from_arrays(range(501), kinds),
+        }
+        return pa.table(nested | {"load": rng.normal(size=500)})
+
+    tables = [table(0), table(1)]
+    kept, chunked = job(write(tmp_path / "in", tables), tmp_path / "kept", keep="all"), pa.concat_tables(tables)
+    assert kept.select(["pump", "tags"]).to_pylist() == chunked.select(["pump", "tags"]).to_pylist()
+    model = gpuanom.load(tmp_path / "kept" / "model.safetensors")
+    assert "pump.kind" in model.features and kept["anomaly_score"] == model.anomaly_score(chunked)
+    assert kept["anomaly_score"] == job(chunked, tmp_path / "frame", model=model)["anomaly_score"]
 
 
 def test_one_row_does_not_change_how_another_is_read(rng):
