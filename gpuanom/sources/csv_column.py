@@ -72,25 +72,30 @@ def count_values(reader: CsvReader, dialect: Dialect, columns: list["ColumnCheck
         selected = iter(records.columns)
         texts = [column.add(selected) for column in columns]
         n_rows, n_empty = n_rows + len(records), n_empty + int(values_as.are_blank(texts, len(records)).sum())
-    for column in columns:
-        if column.found.has_too_many_to_compare and not column.is_unclear:
-            column.found.distinct = _estimate_distinct(reader, dialect, column.raw)
+    if undecided := [
+        own for own in columns if own.found.has_too_many_to_compare and not (own.distinct or own.is_unclear)
+    ]:
+        _estimate_distinct(reader, dialect, undecided)
     return n_rows, n_empty
 
 
-def _estimate_distinct(reader: CsvReader, dialect: Dialect, raw: str) -> tuple[int, int]:
-    """A column's different numbers and different words, in a pass of its own and in flat memory."""
-    value = _cleaned_sql(raw)
-    tests = " and ".join(f"regexp_full_match({value}, {sql_literal(own)})" for own in values_as.NUMBER_PATTERNS)
-    what = ", ".join(f"approx_count_distinct({value}) filter ({test})" for test in (tests, f"not ({tests})"))
-    ((numbers, words),) = reader.select(what, dialect.options).fetchall()
-    return numbers, words
+def _estimate_distinct(reader: CsvReader, dialect: Dialect, columns: list["ColumnCheck"]) -> None:
+    """Fill in each column's `distinct`, in one more pass and in flat memory."""
+
+    def counts(value: str) -> str:
+        tests = " and ".join(f"regexp_full_match({value}, {sql_literal(own)})" for own in values_as.NUMBER_PATTERNS)
+        return ", ".join(f"approx_count_distinct({value}) filter ({test})" for test in (tests, f"not ({tests})"))
+
+    (row,) = reader.select(", ".join(counts(_cleaned_sql(own.raw)) for own in columns), dialect.options).fetchall()
+    for column, numbers, words in zip(columns, row[::2], row[1::2], strict=True):
+        column.distinct = numbers, words
 
 
 class ColumnCheck:
     """Counts how many of a column's values each reading fits, and then chooses one."""
 
     found: TextCounts
+    distinct: tuple[int, int] | None = None  # its different numbers and words, if both are too many to keep
 
     def __init__(self, raw: str, name: str, dialect: Dialect) -> None:
         self.raw, self.name, self._dialect = raw, name, dialect
@@ -144,7 +149,8 @@ class ColumnCheck:
         """Whether most of its values, or of its different values, look like numbers, but not all are plain ones."""
         found = self.found
         are_most = found.values <= 2 * found.like_numbers
-        are_most |= len(found.numbers) > _MOST_LABELS and found.has_more_numbers
+        numbers, words = self.distinct or (len(found.numbers), len(found.words))
+        are_most |= numbers > max(_MOST_LABELS, words)
         return not self._holds_codes and found.fits["float"] < found.values and are_most
 
     def result(self, reader: CsvReader, has_commas: bool, has_points: bool) -> CsvColumn:

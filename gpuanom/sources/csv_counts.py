@@ -35,18 +35,11 @@ class TextCounts:
         self.markers: set[str] = set()
         self.offsets: set[str] = set()  # of its times; empty text for a time without one
         self.numbers = self.words = _NOTHING  # the different values that look like numbers, and the others
-        self.distinct: tuple[int, int] | None = None  # how many of each, if both are too many to keep
         self.first_unreadable: str | None = None  # a value that is no plain number
 
     @property
     def has_too_many_to_compare(self) -> bool:
         return len(self.numbers) == len(self.words) == _MOST_DISTINCT
-
-    @property
-    def has_more_numbers(self) -> bool:
-        """Whether it has more different numbers than different words."""
-        numbers, words = self.distinct or (len(self.numbers), len(self.words))
-        return numbers > words
 
     def add(self, texts: pa.Array) -> None:
         self.blank += texts.null_count
