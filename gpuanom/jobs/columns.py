@@ -154,12 +154,11 @@ def _require_numbers(dataset: Dataset, columns: Columns) -> None:
         doubtful = {own for own, kind in kinds.items() if not (is_number(kind) or (takes_times and is_moment(kind)))}
         for piece in dataset.row_groups if doubtful else ():
             if piece.layout in doubtful:
-                _require_numbers_in(
-                    dataset, piece, name, [pa.field(name, pa.bool_())] if field.name in booleans else []
-                )
+                _require_numbers_in(dataset, piece, name, field.name in booleans)
 
 
-def _require_numbers_in(dataset: Dataset, piece: Piece, name: str, fitted: list[pa.Field]) -> None:
+def _require_numbers_in(dataset: Dataset, piece: Piece, name: str, was_boolean: bool) -> None:
+    fitted: dict[tuple[str, ...], pa.Field] = {(name,): pa.field(name, pa.bool_())} if was_boolean else {}
     reader = Reader.of(dataset, [name], filtered=False)
     for batch in reader.batches([piece]):
         values = in_fitted_types(reader.chunk(batch), fitted, ())[0]

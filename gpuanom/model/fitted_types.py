@@ -1,12 +1,13 @@
 """Giving a later table's columns the types that they had when the model was fitted."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text, stored_type
 from gpuanom.model.fields import as_text, matches
@@ -25,32 +26,52 @@ def fitted_field(field: pa.Field, sample: Sequence[pa.RecordBatch]) -> pa.Field:
     return field
 
 
-def in_fitted_types(chunk: pa.RecordBatch, fitted: Iterable[pa.Field], clocks: Collection[str]) -> pa.RecordBatch:
+def in_fitted_types(
+    chunk: pa.RecordBatch, fitted: Mapping[tuple[str, ...], pa.Field], clocks: Collection[str]
+) -> pa.RecordBatch:
     """CSV, JSON, Dask and folder names turn dates, decimals and booleans into text, or back. This undoes that.
 
-    Text in `clocks` that does not all convert is left for the group's key to read.
+    `fitted` is by path: a column, then the names of struct fields. Text in `clocks` that does not all convert is left
+    for the group's key to read.
     """
-    for field in fitted:
-        name, kind = field.name, stored_type(field.type)
-        if (index := chunk.schema.get_field_index(name)) < 0:
-            continue
-        given = stored_type((values := chunk.column(index)).type)
-        if is_text(kind) and getattr(given, "tz", None) == "UTC" and name not in clocks:
-            raise InputError(
-                f"Column {name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
-                "their local clock. Fit and score on the same kind of file."
-            )
-        if given == pa.bool_() and _HOLDS_LETTERS in (field.metadata or ()):
-            chunk = chunk.set_column(index, name, pc.if_else(values.cast(given), "t", "f"))
-        elif is_text(kind) and pa.types.is_date(given):
-            chunk = chunk.set_column(index, name, values.cast(given).cast(kind))
-        elif is_text(given) and not is_text(kind) and not (name in clocks and pa.types.is_timestamp(kind)):
-            try:
-                chunk = chunk.set_column(index, name, _parsed(values.cast(given), kind))
-            except pa.ArrowException:
-                if name not in clocks:
-                    chunk = chunk.set_column(index, name, _parsed_where_possible(values, kind))
+    for (name, *inner), field in fitted.items():
+        if (index := chunk.schema.get_field_index(name)) >= 0:
+            values = chunk.column(index)
+            if (converted := _converted_at(inner, values, field, field.name in clocks)) is not values:
+                chunk = chunk.set_column(index, name, converted)
     return chunk
+
+
+def _converted_at(path: list[str], values: pa.Array, field: pa.Field, is_clock: bool) -> pa.Array:
+    if not path:
+        return _converted(values, field, is_clock)
+    if not pa.types.is_struct(values.type) or values.null_count == len(values):
+        return values
+    names, children = values.type.names, values.flatten()
+    index = names.index(match_name(path[0], names, f"The model's field {field.name!r}"))
+    if (converted := _converted_at(path[1:], children[index], field, is_clock)) is children[index]:
+        return values
+    children[index] = converted
+    return pa.StructArray.from_arrays(children, names, mask=values.is_null())
+
+
+def _converted(values: pa.Array, field: pa.Field, is_clock: bool) -> pa.Array:
+    kind, given = stored_type(field.type), stored_type(values.type)
+    if is_text(kind) and getattr(given, "tz", None) == "UTC" and not is_clock:
+        raise InputError(
+            f"Column {field.name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
+            "their local clock. Fit and score on the same kind of file."
+        )
+    if given == pa.bool_() and _HOLDS_LETTERS in (field.metadata or ()):
+        return pc.if_else(values.cast(given), "t", "f")
+    if is_text(kind) and pa.types.is_date(given):
+        return values.cast(given).cast(kind)
+    if is_text(given) and not is_text(kind) and not (is_clock and pa.types.is_timestamp(kind)):
+        try:
+            return _parsed(values.cast(given), kind)
+        except pa.ArrowException:
+            return values if is_clock else _parsed_where_possible(values, kind)
+    return values
 
 
 def _parsed(texts: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -28,7 +28,7 @@ from gpuanom.inputs.arrow import is_moment
 from gpuanom.inputs.frames import as_frame, like_frame
 from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
-from gpuanom.model.fields import Field
+from gpuanom.model.fields import Field, leaves
 from gpuanom.model.fitted_types import in_fitted_types
 from gpuanom.model.frames import map_frame, map_gpu_frame, with_fitted_columns
 from gpuanom.model.group_sample import GroupSample
@@ -384,22 +384,23 @@ class TableModel:
 
     @cached_property
     def _clocks(self) -> list[str]:
-        """The columns whose hour, weekday or month is a group's key."""
-        return _columns_of([key.field for key in self.groups.keys if key.time_part] if self.groups else [])
+        """The fields whose hour, weekday or month is a group's key."""
+        return [key.field.name for key in self.groups.keys if key.time_part] if self.groups else []
 
     @cached_property
     def _spellings(self) -> list[Spellings]:
         return spellings_in(self.columns.schema)
 
     @cached_property
-    def _fitted_types(self) -> list[pa.Field]:
-        """The columns that would mean something else as text. A number feature parses its own text."""
-        return [
-            column
-            for column in self.columns.schema
-            if (column.name in self._other_inputs or column.type == pa.bool_() or is_moment(column.type))
-            and not pa.types.is_nested(column.type)
-        ]
+    def _fitted_types(self) -> dict[tuple[str, ...], pa.Field]:
+        """The columns and struct fields that would mean something else as text. A number feature parses its own."""
+        schema, others = self.columns.schema, {field.path for field in self._other_fields}
+        return {
+            leaf.path: schema.field(leaf.name) if len(leaf.path) == 1 else pa.field(leaf.name, kind)
+            for leaf, kind in leaves(schema)
+            if (leaf.path in others or (len(leaf.path) == 1 and (kind == pa.bool_() or is_moment(kind))))
+            and not pa.types.is_nested(kind)
+        }
 
     def _score_records(self, rows: list[Record]) -> list[ScoredRow]:
         numbers, schema = plain_matrix(rows, self.columns), self.columns.schema

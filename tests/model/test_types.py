@@ -284,6 +284,23 @@ def test_any_spelling_matches_a_fitted_integer(rng):
     assert scores[:4].nunique() == 1 and scores[4] > model.threshold > scores[0]
 
 
+@pytest.mark.parametrize("option", ["by", "categorical"])
+@pytest.mark.parametrize(
+    ("values", "texts"),
+    [([7, 8], ["007", "8.0"]), ([datetime.date(2024, 1, day) for day in (1, 2)], ["2024-01-01", "2024-01-02"])],
+)
+def test_text_in_a_struct_matches_the_values_that_were_fitted(rng, option, values, texts):
+    def table(codes, name="code"):
+        pumps = [{"site": {name: code}, "size": "big"} for code in codes] + [{"site": None, "size": "big"}, None]
+        return pa.table({"pump": pumps * 200, "load": load})
+
+    load = rng.normal(size=800) + np.tile([0, 50, 0, 0], 200)
+    model = gpuanom.fit(table(values), **{option: "pump.site.code"})
+    expected = model.anomaly_score(table(values))
+    assert model.anomaly_score(table(texts)) == model.anomaly_score(table(texts, "CODE")) == expected
+    assert [row["anomaly_score"] for row in model.score_rows(table(texts)[:4].to_pylist())] == expected[:4].to_pylist()
+
+
 def test_a_huge_integer_in_another_row_does_not_hide_a_respelled_label(rng):
     model = gpuanom.fit(pd.DataFrame({"code": ["007", "008"] * 300, "load": rng.normal(size=600)}), categorical="code")
     with pytest.raises(InputError, match="'code' holds 7"):
