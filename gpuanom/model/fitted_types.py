@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text, stored_type
-from gpuanom.model.fields import as_text, matches
+from gpuanom.model.fields import Field, as_text, matches, read_fields
 from gpuanom.model.keys import spelling_of
 
 _LETTERS = pa.array(["t", "f", None], pa.large_string())  # as PostgreSQL writes booleans
@@ -18,12 +18,26 @@ _HOLDS_LETTERS = b"gpuanom.t_and_f"
 _LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
 
-def fitted_field(field: pa.Field, sample: Sequence[pa.RecordBatch]) -> pa.Field:
-    """A column as the model records it. Text of only t and f is marked, since it may later arrive as booleans."""
-    columns = (chunk[field.name] for chunk in sample)
-    if all(is_text(own.type) and pc.all(pc.is_in(as_text(own), _LETTERS)).as_py() for own in columns):
+def fitted_field(
+    field: pa.Field, labels: Collection[Field], sample: Sequence[pa.RecordBatch], parent: tuple[str, ...] = ()
+) -> pa.Field:
+    """A column as the model records it. Labels of only t and f are marked, since they may later arrive as booleans."""
+    path = (*parent, field.name)
+    if pa.types.is_struct(field.type):
+        return field.with_type(pa.struct([fitted_field(child, labels, sample, path) for child in field.type]))
+    chunks = (read_fields(chunk, [label])[0] for label in labels if label.path == path for chunk in sample)
+    filled = [own for own in chunks if own.null_count < len(own)]
+    if filled and all(is_text(own.type) and pc.all(pc.is_in(as_text(own), _LETTERS)).as_py() for own in filled):
         return field.with_metadata({_HOLDS_LETTERS: ""})
     return field
+
+
+def recorded_field(schema: pa.Schema, path: tuple[str, ...]) -> pa.Field:
+    """What `fitted_field` gave for a column or a field of a struct, under the name that users see."""
+    field = schema.field(path[0])
+    for name in path[1:]:
+        field = field.type.field(name)
+    return field.with_name(".".join(path))
 
 
 def in_fitted_types(

@@ -119,7 +119,7 @@ class Choice:
 
         def recorded(name: str) -> pa.Field:
             own = dict.fromkeys(label for label in labels if label.path[0] == name)
-            return with_spellings(fitted_field(self._schema.field(name), sample), own, sample)
+            return with_spellings(fitted_field(self._schema.field(name), own, sample), own, sample)
 
         return Columns(
             tuple(field for name in names if self.roles[name] != CATEGORY for field in self._fields(name)),

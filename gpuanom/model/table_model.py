@@ -29,7 +29,7 @@ from gpuanom.inputs.frames import as_frame, like_frame
 from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
 from gpuanom.model.fields import Field, leaves
-from gpuanom.model.fitted_types import in_fitted_types
+from gpuanom.model.fitted_types import in_fitted_types, recorded_field
 from gpuanom.model.frames import map_frame, map_gpu_frame, with_fitted_columns
 from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
@@ -395,10 +395,11 @@ class TableModel:
     def _fitted_types(self) -> dict[tuple[str, ...], pa.Field]:
         """The columns and struct fields that would mean something else as text. A number feature parses its own."""
         schema, others = self.columns.schema, {field.path for field in self._other_fields}
+        numbers = {field.path for field in self.columns.numbers}
         return {
-            leaf.path: schema.field(leaf.name) if len(leaf.path) == 1 else pa.field(leaf.name, kind)
+            leaf.path: recorded_field(schema, leaf.path)
             for leaf, kind in leaves(schema)
-            if (leaf.path in others or (len(leaf.path) == 1 and (kind == pa.bool_() or is_moment(kind))))
+            if (leaf.path in others or (leaf.path in numbers and (kind == pa.bool_() or is_moment(kind))))
             and not pa.types.is_nested(kind)
         }
 

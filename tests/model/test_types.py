@@ -8,6 +8,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import gpuanom
@@ -206,6 +207,27 @@ def test_postgresql_booleans_match_real_ones(tmp_path, rng, options):
     np.testing.assert_allclose(scores, model.anomaly_score(frame))
     from_letters = pickle.loads(pickle.dumps(gpuanom.fit(tmp_path / "a.csv", **options)))
     np.testing.assert_array_equal(from_letters.anomaly_score(frame), from_letters.anomaly_score(letters))
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "pump.state.ok"}, {"categorical": "pump.state.ok"}])
+@pytest.mark.parametrize("fitted", [("t", "f"), (True, False)])
+def test_postgresql_booleans_in_a_struct_match_real_ones(rng, options, fitted):
+    def table(yes, no):
+        pumps = [{"state": {"ok": value}, "code": "007"} for value in (yes, yes, no, None)] + [None]
+        return pa.table({"pump": pumps * 200, "load": load})
+
+    load = rng.normal(size=1000) + np.tile([0, 0, 50, 0, 0], 200)
+    model = pickle.loads(pickle.dumps(gpuanom.fit(table(*fitted), **options)))
+    assert model.anomaly_score(table(True, False)) == model.anomaly_score(table("t", "f"))
+
+
+def test_a_file_without_values_does_not_hide_postgresql_booleans(tmp_path, rng):
+    flags, load = rng.random(1000) < 0.7, rng.normal(size=1000)
+    letters = pa.table({"ok": np.where(flags, "t", "f"), "load": load})
+    pq.write_table(letters, tmp_path / "a.parquet")
+    pq.write_table(pa.table({"ok": pa.nulls(5), "load": load[:5]}), tmp_path / "b.parquet")
+    model = gpuanom.fit(tmp_path, categorical="ok")
+    assert model.anomaly_score(pa.table({"ok": flags, "load": load})) == model.anomaly_score(letters)
 
 
 @pytest.mark.parametrize("option", ["by", "categorical"])
