@@ -14,6 +14,7 @@ from gpuanom.errors import InputError
 from gpuanom.sources.conditions import Comparison
 from gpuanom.sources.csv_column import CsvColumn
 from gpuanom.sources.csv_file import CsvFile
+from gpuanom.sources.csv_memory import KeptNumbers
 from gpuanom.sources.csv_reader import CsvReaders
 from gpuanom.sources.listing import Listing, Request, SourceFile
 from gpuanom.sources.source import Needs, Piece, RowGroup, Rows, Source
@@ -30,7 +31,7 @@ class CsvSource(Source):
     reads_to_describe = True
 
     def __init__(self) -> None:
-        self._readers = CsvReaders()
+        self._readers, self._kept = CsvReaders(), KeptNumbers()
 
     @classmethod
     def open(cls, request: Request) -> tuple[Self, Listing] | None:
@@ -46,7 +47,7 @@ class CsvSource(Source):
         return cls(), request.listing
 
     def prepare(self, file: SourceFile) -> SourceFile:
-        return CsvFile.scan(file, self._readers)
+        return CsvFile.scan(file, self._readers, self._kept)
 
     def reconcile(self, files: list[SourceFile], needs: Needs) -> list[SourceFile]:
         scanned, held_as_text = cast(list[CsvFile], files), {name.casefold() for name in needs.text}
@@ -111,7 +112,7 @@ class CsvSource(Source):
         self, piece: Piece, columns: Sequence[str], *, batch_rows: int, categories: Collection[str], use_threads: bool
     ) -> Iterator[Rows]:
         assert isinstance(piece.file, CsvFile)
-        return piece.file.read(columns, batch_rows, self._readers)
+        return piece.file.read(columns, batch_rows, self._readers, self._kept)
 
 
 def _are_local_clocks(offsets: set[str]) -> bool:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from gpuanom.sources import csv_values as values_as
 from gpuanom.sources.csv_counts import Convert, TextCounts
+from gpuanom.sources.csv_memory import KeptNumbers
 from gpuanom.sources.csv_reader import CsvReader, Dialect, sql_literal
 from gpuanom.sources.csv_values import MISSING
 
@@ -95,10 +96,11 @@ class ColumnCheck:
     """Counts how many of a column's values each reading fits, and then chooses one."""
 
     found: TextCounts
+    _numbers: list[pa.Array] | None  # of each batch, for as long as all are plain and there is room for them
     distinct: tuple[int, int] | None = None  # its different numbers and words, if both are too many to keep
 
-    def __init__(self, raw: str, name: str, dialect: Dialect) -> None:
-        self.raw, self.name, self._dialect = raw, name, dialect
+    def __init__(self, raw: str, name: str, dialect: Dialect, kept: KeptNumbers) -> None:
+        self.raw, self.name, self._dialect, self._kept = raw, name, dialect, kept
         kind, value = dialect.types[name], _cleaned_sql(raw)
         self._readings = {
             "integer": _Reading(pa.int64(), raw, values_as.integers),
@@ -124,11 +126,16 @@ class ColumnCheck:
         """Start counting afresh. Returns the SQL for what `add` takes."""
         converters = {key: reading.convert for key, reading in self._readings.items() if reading.convert}
         self.found = TextCounts(converters, "TIMESTAMP WITH TIME ZONE" in self._readings)
+        self._numbers = []
         return [self.raw, *(self._readings[key].sql for key in self._times)]
 
     def add(self, selected: Iterator[pa.Array]) -> pa.Array:
         """Count this column's share of a batch, and return its text."""
-        self.found.add(texts := next(selected))
+        numbers = self.found.add(texts := next(selected))
+        if self._numbers is not None and numbers is not None and self._kept.has_room_for(numbers):
+            self._numbers.append(numbers)
+        else:
+            self._numbers = None
         for key in self._times:
             self.found.fits[key] += len(texts) - next(selected).null_count
         return texts
@@ -156,6 +163,9 @@ class ColumnCheck:
     def result(self, reader: CsvReader, has_commas: bool, has_points: bool) -> CsvColumn:
         """`has_commas` and `has_points` say whether some column certainly has that decimal mark."""
         found, reading = self.found, self._choose(has_commas, has_points)
+        if self._numbers and reading and reading.convert in (values_as.integers, values_as.floats):
+            self._kept.keep(reader.file, self.name, self._numbers, reading.type)
+        self._numbers = None
         doubt = None if reading else self._doubt(reader)
         zones = frozenset(map(_zone, found.offsets if reading and getattr(reading.type, "tz", None) else ()))
         digits = len(found.numbers) > _MOST_LABELS, self._holds_codes

@@ -41,35 +41,37 @@ class TextCounts:
     def has_too_many_to_compare(self) -> bool:
         return len(self.numbers) == len(self.words) == _MOST_DISTINCT
 
-    def add(self, texts: pa.Array) -> None:
+    def add(self, texts: pa.Array) -> pa.Array | None:
+        """Returns each row's number or null, if all the values are plain numbers."""
         self.blank += texts.null_count
-        if not len(texts := texts.drop_null()):
-            return
+        if texts.null_count == len(texts):
+            return pa.nulls(len(texts), pa.float64())
         self.longest = max(self.longest, pc.max(pc.binary_length(texts)).as_py())
         self.is_spaced = self.is_spaced and not pc.starts_with(texts, " ").false_count
-        values, are_plain = texts, values_as.plain_floats(texts) is not None
-        if not are_plain:
+        values, numbers = texts, values_as.plain_floats(texts)
+        if numbers is None:
             values = self._clean(texts)
-            are_plain = not self.is_clean and values_as.plain_floats(values) is not None
-        if not len(values):
-            return
+            numbers = None if self.is_clean else values_as.plain_floats(values)
+        if not len(values := values.drop_null() if values.null_count else values):
+            return numbers
         self.first = self.first or values[0].as_py()
         self.values += len(values)
-        if are_plain:
+        if numbers is not None:
             self._add_numbers(values)
         else:  # Patterns are slow, and text mostly repeats.
             distinct, repeats = pc.value_counts(values).flatten()
             self._add_text(distinct, repeats.to_numpy())
+        return numbers
 
     def _clean(self, texts: pa.Array) -> pa.Array:
         values = values_as.cleaned(texts)
         self.is_clean = self.is_clean and values.equals(texts)
-        if values.null_count:
-            missing = texts.filter(values.is_null()).unique()
+        if values.null_count > texts.null_count:
+            missing = texts.filter(values.is_null()).unique().drop_null()
             self.has_quoted_blank |= "" in missing.to_pylist()
             missing = pc.utf8_trim_whitespace(missing)
             self.markers.update(missing.filter(pc.is_in(missing, _MARKERS)).to_pylist())
-        return values.drop_null()
+        return values
 
     def _add_numbers(self, values: pa.Array) -> None:
         for key, convert in self._readings.items():

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuanom.sources.csv_column import ColumnCheck, CsvColumn, count_values
+from gpuanom.sources.csv_memory import KeptNumbers
 from gpuanom.sources.csv_reader import CsvReader, CsvReaders, Dialect, text_size
 from gpuanom.sources.csv_values import MISSING, are_blank
 from gpuanom.sources.listing import SourceFile
@@ -26,10 +27,10 @@ class CsvFile(SourceFile):
     text_bytes: int
 
     @classmethod
-    def scan(cls, file: SourceFile, readers: CsvReaders) -> Self:
+    def scan(cls, file: SourceFile, readers: CsvReaders, kept: KeptNumbers) -> Self:
         with readers.open(file, text_bytes := text_size(file)) as reader:
             dialect = reader.dialect(MISSING)
-            checks = [ColumnCheck(f"c{index}", name, dialect) for index, name in enumerate(dialect.types)]
+            checks = [ColumnCheck(f"c{index}", name, dialect, kept) for index, name in enumerate(dialect.types)]
             if has_semicolons := dialect.options["delim"] == ";":
                 for check in checks:
                     check.add_separator_readings()
@@ -58,28 +59,45 @@ class CsvFile(SourceFile):
             for name, own in self.columns.items()
         )
 
-    def read(self, columns: Sequence[str], batch_rows: int, readers: CsvReaders) -> Iterator[Rows]:
+    def read(self, columns: Sequence[str], batch_rows: int, readers: CsvReaders, kept: KeptNumbers) -> Iterator[Rows]:
+        # Only parsing shows which rows are empty, and another file or a saved model may make text of numbers.
+        known = {} if self.n_empty else kept.of(self)
+        numbers = {
+            name: known[name] for name in columns if name in known and known[name].type == self.columns[name].type
+        }
+        unparsed = [name for name in columns if name not in numbers]
+        batch_rows = max(1, min(batch_rows, BATCH_BYTES // max(self.row_bytes, 1)))
+        for index, (positions, typed) in enumerate(self._parse(unparsed, batch_rows, readers)):
+            if self.location.is_local or not index:  # each remote check is a request
+                self.require_unchanged()
+            typed |= {name: own.slice(positions[0], len(positions)) for name, own in numbers.items()}
+            yield Rows(positions, pa.record_batch({name: typed[name] for name in columns}))
+        self.require_unchanged()
+
+    def _parse(
+        self, columns: Sequence[str], batch_rows: int, readers: CsvReaders
+    ) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
+        """For each batch, the positions and the columns of its rows that are not empty."""
+        if not (columns or self.n_empty):
+            for start in range(0, self.n_rows, batch_rows):
+                yield np.arange(start, min(start + batch_rows, self.n_rows)), {}
+            return
         # Only DuckDB's parser can tell NA from "NA", so it is given the markers that the numbers and dates use.
         markers = sorted({text for own in self.columns.values() if own.reading for text in own.markers})
         markers += [f" {text}" for text in markers if self.is_spaced]
-        options = self.options | {"nullstr": markers or [""]}
-        wanted, position = {name: self.columns[name] for name in columns}, 0
-        what = [self._sql(own, bool(markers)) for own in wanted.values()]
+        options, position = self.options | {"nullstr": markers or [""]}, 0
+        what = [self._sql(self.columns[name], bool(markers)) for name in columns]
         what += [own.raw for own in self.columns.values()] if self.n_empty else []
-        batch_rows = max(1, min(batch_rows, BATCH_BYTES // max(self.row_bytes, 1)))
         with readers.open(self, self.text_bytes) as reader:
-            for records in reader.batches(", ".join(what) or "0", options, batch_rows):
-                if self.location.is_local or not position:  # each remote check is a request
-                    self.require_unchanged()
-                kept = np.arange(len(records))
+            for records in reader.batches(", ".join(what), options, batch_rows):
+                filled = np.arange(len(records))
                 if self.n_empty:  # With markers, a null is one of them, and so its row is not empty.
-                    kept = kept[~are_blank(records.columns[len(wanted) :], len(records), null_is_blank=not markers)]
-                if len(kept):
-                    arrays = (records if len(kept) == len(records) else records.take(kept)).columns
-                    typed = {name: own.typed(array) for (name, own), array in zip(wanted.items(), arrays, strict=False)}
-                    yield Rows(position + kept, pa.record_batch(typed))
+                    filled = filled[~are_blank(records.columns[len(columns) :], len(records), not markers)]
+                if len(filled):
+                    arrays = (records if len(filled) == len(records) else records.take(filled)).columns
+                    texts = zip(columns, arrays, strict=False)
+                    yield position + filled, {name: self.columns[name].typed(own) for name, own in texts}
                 position += len(records)
-        self.require_unchanged()
 
     def _sql(self, column: CsvColumn, has_markers: bool) -> str:
         if column.reading:

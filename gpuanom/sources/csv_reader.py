@@ -52,7 +52,7 @@ class CsvReader:
 
     @property
     def has_quotes(self) -> bool:
-        """Whether the text that has been read so far holds any."""
+        """Whether the text that has been read so far holds any below its first line."""
         return self._storage.seen.has_quotes
 
     @property
@@ -244,6 +244,10 @@ def _decompressor(file: SourceFile) -> Callable[[Any], Any] | None:
     return _DECOMPRESSORS.get(file.name.rpartition(".")[2].split(" ")[0].lower())
 
 
+def _second_line(data: bytes) -> int:
+    return found.end() if (found := re.search(rb"[\r\n]", data)) else 0
+
+
 class _Text(io.RawIOBase):
     """A file's bytes, decompressed. It seeks by reading, since DuckDB goes through a file from its start."""
 
@@ -268,7 +272,9 @@ class _Text(io.RawIOBase):
             raise failure
         if not self._position and (head := data[:_HEAD_BYTES]):
             self._seen.line_bytes = len(head) // max(head.count(b"\n"), head.count(b"\r"), 1)
-        self._seen.has_quotes = self._seen.has_quotes or b'"' in data
+        self._seen.has_quotes = (
+            self._seen.has_quotes or data.find(b'"', 0 if self._position else _second_line(data)) >= 0
+        )
         self._position += len(data)
         return data
 

@@ -12,7 +12,7 @@ import pytest
 import gpuanom
 from gpuanom.errors import InputError
 from gpuanom.jobs import score, unit
-from gpuanom.sources import csv_reader, reading
+from gpuanom.sources import csv_memory, csv_reader, reading
 from gpuanom.sources.dataset import open_dataset
 from gpuanom.sources.reading import Reader
 from tests.jobs.lakes import FAST, changed, job, scores_in, thirds, trips, write
@@ -261,6 +261,35 @@ def test_what_a_column_holds_does_not_depend_on_where_batches_end(tmp_path, monk
     whole = found()
     monkeypatch.setattr(csv_reader, "_MOST_BATCH_ROWS", 3)
     assert found() == whole
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_kept_numbers_give_the_batches_that_parsing_again_does(tmp_path, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    kinds = [["1.5", "-2e3", "inf"], ["7", "-0", "+3"], ["1", str(2**53 + 1)], ["1", " 2 "], ["a", "b"], ["1", "1,5"]]
+    gaps = [[], [""], ["NA", ""], ['""', "-"]]
+    cells = [rng.choice(own + gaps[rng.integers(4)] * bool(at), 5000) for at, own in enumerate(kinds)]
+    cells[1][:2500] = ""
+    path = saved(tmp_path, "a|b|c|d|e|f\n" + "".join("|".join(row) + "\n" for row in zip(*cells, strict=True)))
+    monkeypatch.setattr(csv_reader, "_MOST_BATCH_ROWS", 1000)
+    monkeypatch.setattr(reading, "MOST_BATCH_ROWS", 1100)
+
+    def read(most_bytes, names):
+        monkeypatch.setattr(csv_memory, "MOST_KEPT_BYTES", most_bytes)
+        return [(own.positions.tolist(), own.features) for own in batches(path, names)]
+
+    for names in ("ab", "fedcba"):
+        assert read(1 << 20, list(names)) == read(100_000, list(names)) == read(0, list(names))
+
+
+@pytest.mark.parametrize(("most_bytes", "parses"), [(1 << 20, False), (1000, True)])
+def test_numbers_are_parsed_again_only_if_they_did_not_fit(tmp_path, monkeypatch, most_bytes, parses):
+    monkeypatch.setattr(csv_memory, "MOST_KEPT_BYTES", most_bytes)
+    dataset, opened = open_dataset(saved(tmp_path, text())), []
+    original = csv_reader.CsvReaders.open
+    monkeypatch.setattr(csv_reader.CsvReaders, "open", lambda *given: opened.append(given) or original(*given))
+    (batch,) = Reader.of(dataset, ["fare"]).batches(dataset.row_groups)
+    assert batch.features[0].to_pylist() == TABLE["fare"].to_pylist() and bool(opened) == parses
 
 
 def test_a_file_that_is_left_half_read_does_not_affect_the_next(tmp_path, monkeypatch):

@@ -1,0 +1,33 @@
+"""The numbers that checking a CSV file has parsed, kept so that a job need not parse them again."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpuanom.sources.listing import SourceFile
+
+MOST_KEPT_BYTES = 1 << 28  # for all of an input's files together, so that memory stays flat
+
+
+class KeptNumbers:
+    """They stay in this process. A Dask worker parses the files that it is given."""
+
+    def __init__(self) -> None:
+        self._offered_bytes = 0
+        self._by_file: dict[str, dict[str, pa.Array]] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return KeptNumbers, ()
+
+    def has_room_for(self, numbers: pa.Array) -> bool:
+        """Counts `numbers` as kept. Once the answer is no, it stays no."""
+        self._offered_bytes += numbers.nbytes
+        return self._offered_bytes <= MOST_KEPT_BYTES
+
+    def keep(self, file: SourceFile, name: str, parts: list[pa.Array], kind: pa.DataType) -> None:
+        """`parts` are float64, and together have a value for each of the file's rows, empty ones included."""
+        numbers = pa.concat_arrays(parts)
+        if kind == pa.float64() or (kind == pa.int64() and pc.max(pc.abs(numbers)).as_py() < 2**53):
+            self._by_file.setdefault(file.location.path, {})[name] = numbers.cast(kind)
+
+    def of(self, file: SourceFile) -> dict[str, pa.Array]:
+        return self._by_file.get(file.location.path, {})
