@@ -145,8 +145,10 @@ def _python(arguments: list[Any], cores: int | None = None, variables: dict[str,
         return readings[-1]
 
     command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    # An installed package has its bytecode, so a checkout must not be compiled again for each run.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (variables or {})
     with _on_cores(cores):
-        process = psutil.Popen(command, stdout=pipe, stderr=pipe, text=True, env=os.environ | (variables or {}))
+        process = psutil.Popen(command, stdout=pipe, stderr=pipe, text=True, env=environment)
     with growth(resident):
         output, errors = process.communicate()
     if process.returncode:
