@@ -122,6 +122,20 @@ def fma(context: Any, first: Any, second: Any, third: Any) -> Any:
     return third(third, third, third), lambda context, builder, signature, terms: builder.fma(*terms)
 
 
+@intrinsic
+def prefetch(context: Any, array: Any, index: Any) -> Any:
+    """Start loading `array[index]` into the second-level cache. An index out of bounds does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data, word = context.make_array(signature.args[0])(context, builder, arguments[0]).data, ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, word(0), word(2), word(1)])
+
+    return types.void(array, types.intp), emit
+
+
 def vector_fma(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, third: ir.Value) -> ir.Value:
     """Emit `first * second + third` for vectors of floats."""
     kind, name = ir.FunctionType(first.type, [first.type] * 3), f"llvm.fma.v{first.type.count}f32"

@@ -13,7 +13,7 @@ from gpuanom.forest.dense_walk import DenseWalk
 from gpuanom.forest.explain_cpu import add_guard, add_savings
 from gpuanom.forest.lanes import LANES
 from gpuanom.forest.sweep import Sweep
-from gpuanom.forest.tiles import finish, load_tiles
+from gpuanom.forest.tiles import COLUMNS_AT_ONCE, finish, load_tiles
 from gpuanom.forest.trees import Paths, Trees, step_savings
 from gpuanom.forest.walk import Walk
 
@@ -64,10 +64,11 @@ class CpuScorer:
         cells.flags.writeable = False
         steps = (1, count) if X.flags.f_contiguous else (width, 1)
         room = pooled((-(-min(count, self._rows_at_once) // LANES), width, LANES), "f4")
+        values = np.empty(COLUMNS_AT_ONCE * LANES, cells.dtype)
         for start in range(0, count, self._rows_at_once):
             excesses = np.empty(min(self._rows_at_once, count - start), np.float32)
             tiles = room[: -(-len(excesses) // LANES)]
-            load_tiles(cells, *steps, start, self._scaling, np.empty(LANES, cells.dtype), tiles, excesses)
+            load_tiles(cells, *steps, start, self._scaling, values, tiles, excesses)
             yield slice(start, start + len(excesses)), tiles, excesses
 
     @cached_property

@@ -9,8 +9,10 @@ import numpy as np
 from numba.extending import register_jitable
 
 from gpuanom.core.compiling import loop
-from gpuanom.forest.lanes import LANES, fma
+from gpuanom.forest.lanes import LANES, fma, prefetch
 from gpuanom.forest.scaling import CENTER, GUARD_CAP, GUARD_SCALE, SCALE, excess, scaled
+
+COLUMNS_AT_ONCE = 8
 
 
 @loop
@@ -26,7 +28,7 @@ def load_tiles(
 ) -> None:
     """Scale `len(excesses)` rows, from `start` on, into `tiles`, and note each row's largest excess.
 
-    `cells` is the flat matrix, and `values` is room for one column of one tile.
+    `cells` is the flat matrix, and `values` is room for `COLUMNS_AT_ONCE` columns of one tile.
     """
     for row in range(len(excesses)):
         excesses[row] = 1
@@ -34,16 +36,26 @@ def load_tiles(
         count = min(LANES, len(excesses) - tile * LANES)
         for column in range(len(scaling)):
             first = (start + tile * LANES) * row_step + column * column_step
-            for row in range(count):
-                values[row] = cells[np.uint64(first + row * row_step)]
+            # The next tile's cells are too scattered for the processor to foresee.
+            ahead = (start + (tile + 1) * LANES) * row_step + column * max(column_step, LANES)
+            for step in range(0, LANES, COLUMNS_AT_ONCE):
+                prefetch(cells, ahead + step)
+            own = values[column % COLUMNS_AT_ONCE * LANES :]
+            if row_step == 1 or column >= len(scaling) // COLUMNS_AT_ONCE * COLUMNS_AT_ONCE:
+                for row in range(count):
+                    own[row] = cells[np.uint64(first + row * row_step)]
+            elif column % COLUMNS_AT_ONCE == 0:  # A wide row would leave the cache before its next column is read.
+                for row in range(count):
+                    for step in range(COLUMNS_AT_ONCE):
+                        values[np.uint64(step * LANES + row)] = cells[np.uint64(first + row * row_step + step)]
             center, scale = scaling[column, CENTER], scaling[column, SCALE]
             for row in range(count):
-                tiles[tile, column, row] = scaled(values[row] - center, scale)
+                tiles[tile, column, row] = scaled(own[row] - center, scale)
             for row in range(count, LANES):
                 tiles[tile, column, np.uint64(row)] = 0  # stale bits could be denormals, which are slow
             guard_scale, guard_cap = scaling[column, GUARD_SCALE], scaling[column, GUARD_CAP]
             for row in range(count if guard_cap else 0):
-                ratio, at = excess(values[row] - center, guard_scale, guard_cap), np.uint64(tile * LANES + row)
+                ratio, at = excess(own[row] - center, guard_scale, guard_cap), np.uint64(tile * LANES + row)
                 excesses[at] = ratio if ratio > excesses[at] else excesses[at]
 
 
