@@ -16,6 +16,13 @@ def test_the_launcher_holds_arguments_to_the_signature(gpu, launched):
     assert not launched
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_array_comes_back_whole_from_the_work_that_was_queued(gpu, order):
+    values = np.asarray(np.arange(3_000_003, dtype="i4").reshape(-1, 3), order=order)
+    with gpu.own_stream():
+        np.testing.assert_array_equal(gpu.get(gpu.put(values) + 1), values + 1, strict=True)
+
+
 def test_nested_parallel_calls_finish_in_order():
     assert parallel_map(lambda i: sum(parallel_map(lambda j: i * j, range(5))), range(9)) == list(range(0, 90, 10))
     assert list(pipelined(abs, prefetched(range(-9, 0)), 3)) == list(range(9, 0, -1))

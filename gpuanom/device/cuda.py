@@ -10,8 +10,11 @@ import cupyx
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpuanom.core.threads import parallel_ranges
 from gpuanom.core.typing import Array
 from gpuanom.device.kernels import Gpu, Launch
+
+_PIECE_BYTES = 1 << 21
 
 
 @contextmanager
@@ -49,6 +52,20 @@ class CudaGpu(Gpu):
             self.synchronize()  # otherwise another thread could get the pinned source while it is still being read
             return copy
         return cupy.asarray(array)
+
+    def get(self, array: Array) -> np.ndarray:
+        if not (isinstance(array, cupy.ndarray) and array.flags.c_contiguous and array.nbytes > 2 * _PIECE_BYTES):
+            return super().get(array)
+        # A plain copy runs at the speed of one core that faults in fresh pages.
+        out, cells = np.empty(array.size, array.dtype), array.reshape(-1)
+
+        def copy(start: int, stop: int) -> None:
+            with self.own_stream():
+                out[start:stop] = self.get_staged(cells[start:stop])
+
+        self.synchronize()
+        parallel_ranges(copy, len(out), _PIECE_BYTES // array.itemsize)
+        return out.reshape(array.shape)
 
     def get_staged(self, array: Array) -> np.ndarray:
         return array.get(out=self.staging(array.shape, array.dtype))
