@@ -13,22 +13,26 @@ from gpuanom.inputs.arrow import is_moment, is_number, is_text, stored_type
 from gpuanom.model.fields import Field, as_text, matches, read_fields
 from gpuanom.model.keys import spelling_of
 
-_LETTERS = pa.array(["t", "f", None], pa.large_string())  # as PostgreSQL writes booleans
-_HOLDS_LETTERS = b"gpuanom.t_and_f"
+_LETTERS = {"t": "true", "f": "false"}  # as PostgreSQL writes booleans
+_WORDS = {own: letter for letter, word in _LETTERS.items() for own in (word, word.title(), word.upper())}
+# By the mark of fitted text that spells booleans: its own spellings, and what to put in place of the others.
+_BOOLEAN_TEXTS = {b"gpuanom.t_and_f": (_LETTERS, _WORDS), b"gpuanom.true_and_false": (_WORDS, _LETTERS)}
 _LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
 
 def fitted_field(
     field: pa.Field, labels: Collection[Field], sample: Sequence[pa.RecordBatch], parent: tuple[str, ...] = ()
 ) -> pa.Field:
-    """A column as the model records it. Labels of only t and f are marked, since they may later arrive as booleans."""
+    """A column as the model records it. Labels that spell booleans are marked, since another spelling may follow."""
     path = (*parent, field.name)
     if pa.types.is_struct(field.type):
         return field.with_type(pa.struct([fitted_field(child, labels, sample, path) for child in field.type]))
     chunks = (read_fields(chunk, [label])[0] for label in labels if label.path == path for chunk in sample)
     filled = [own for own in chunks if own.null_count < len(own)]
-    if filled and all(is_text(own.type) and pc.all(pc.is_in(as_text(own), _LETTERS)).as_py() for own in filled):
-        return field.with_metadata({_HOLDS_LETTERS: ""})
+    for mark, (spellings, _) in _BOOLEAN_TEXTS.items():
+        allowed = pa.array([*spellings, None], pa.large_string())
+        if filled and all(is_text(own.type) and not pc.is_in(as_text(own), allowed).false_count for own in filled):
+            return field.with_metadata({mark: ""})
     return field
 
 
@@ -76,8 +80,9 @@ def _converted(values: pa.Array, field: pa.Field, is_clock: bool) -> pa.Array:
             f"Column {field.name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
             "their local clock. Fit and score on the same kind of file."
         )
-    if given == pa.bool_() and _HOLDS_LETTERS in (field.metadata or ()):
-        return pc.if_else(values.cast(given), "t", "f")
+    for mark, (_, replacements) in _BOOLEAN_TEXTS.items():
+        if mark in (field.metadata or ()) and (given == pa.bool_() or is_text(given)):
+            return _replaced(values, replacements)
     if is_text(kind) and pa.types.is_date(given):
         return values.cast(given).cast(kind)
     if is_text(given) and not is_text(kind) and not (is_clock and pa.types.is_timestamp(kind)):
@@ -88,9 +93,17 @@ def _converted(values: pa.Array, field: pa.Field, is_clock: bool) -> pa.Array:
     return values
 
 
+def _replaced(values: pa.Array, replacements: dict[str, str]) -> pa.Array:
+    """`values` as text, with these replacements of whole values."""
+    if pa.types.is_dictionary(values.type):
+        return pa.DictionaryArray.from_arrays(values.indices, _replaced(values.dictionary, replacements))
+    old, new = (pa.array(own, pa.large_string()) for own in zip(*replacements.items(), strict=True))
+    return pc.coalesce(new.take(pc.index_in(as_text(values), old)), as_text(values))
+
+
 def _parsed(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     if kind == pa.bool_():
-        texts = pc.replace_substring_regex(pc.replace_substring_regex(texts, "^t$", "1"), "^f$", "0")
+        texts = _replaced(texts, _LETTERS)
     if pa.types.is_time(kind):  # which Arrow parses only after a date
         dated = pc.binary_join_element_wise("1970-01-01", texts.cast(pa.string()), " ")
         return dated.cast(pa.timestamp("ns")).cast(kind)
@@ -100,8 +113,8 @@ def _parsed(texts: pa.Array, kind: pa.DataType) -> pa.Array:
 def _parsed_where_possible(texts: pa.Array, kind: pa.DataType) -> pa.Array:
     """Text that has the same keys as the values that it spells. Text of another form keeps its own meaning."""
     encoded = as_text(texts).dictionary_encode()
-    spellings = encoded.dictionary
-    candidates, parsed = np.flatnonzero(matches(spellings, _LIKE_A_VALUE)), spellings.to_pylist()
+    spellings = pc.ascii_trim_whitespace(encoded.dictionary)
+    candidates, parsed = np.flatnonzero(matches(spellings, _LIKE_A_VALUE)), encoded.dictionary.to_pylist()
     for at in candidates if is_number(kind) or is_moment(kind) else ():
         for own_kind in (kind, pa.float64()) if pa.types.is_integer(kind) else (kind,):  # 7.0 is no integer to Arrow
             with suppress(pa.ArrowException):

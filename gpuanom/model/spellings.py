@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,7 @@ class Spellings(NamedTuple):
     keys: np.ndarray  # of the numbers that would lose their spelling
     unseen_keys: np.ndarray  # those of them whose usual spelling was not fitted as well
     largest_whole: float
+    text_keys: np.ndarray  # of the fitted texts that spell those numbers; empty if the model is too old to have them
 
     def require_kept(self, chunk: pa.RecordBatch) -> None:
         (values,) = read_fields(chunk, [self.label])
@@ -39,7 +40,28 @@ class Spellings(NamedTuple):
 
     def require_kept_in_folders(self, names: pa.Array) -> None:
         """A folder's name has no type. Unlike one odd text among a file's rows, a 7 there is no anomaly."""
-        self._refuse(names, np.isin(keys_of(names), self.unseen_keys))
+        self._refuse(names, self._are_respelled(names))
+
+    def require_kept_in_file(self, batches: Iterable[pa.Array]) -> None:
+        """For a file without types. One fitted spelling shows that no program has rewritten the text as numbers."""
+        respelled = pa.array([], pa.large_string())
+        for values in batches if len(self.text_keys) else ():
+            texts = as_text(values.unique())
+            if np.isin(keys_of(texts), self.text_keys).any():
+                return
+            respelled = respelled if len(respelled) else texts.filter(self._are_respelled(texts))
+        self._refuse(respelled, np.ones(len(respelled), bool))
+
+    def _are_respelled(self, texts: pa.Array) -> np.ndarray:
+        """Which texts were not fitted, but spell the same number as one that was."""
+        are_respelled = np.isin(keys_of(texts), self.unseen_keys)
+        if len(self.text_keys):
+            are_numerals = matches(texts, _NUMERAL).fill_null(False).to_numpy(zero_copy_only=False)
+            own_keys, (keys, _) = keys_of(texts)[are_numerals], _as_numbers(texts.filter(are_numerals))
+            are_respelled[are_numerals] |= (
+                np.isin(keys, self.keys) & (keys != own_keys) & ~np.isin(own_keys, self.text_keys)
+            )
+        return are_respelled
 
     def _refuse(self, values: pa.Array, is_unclear: np.ndarray) -> None:
         if is_unclear.any():
@@ -52,7 +74,7 @@ class Spellings(NamedTuple):
 def with_spellings(column: pa.Field, labels: Iterable[Field], sample: Sequence[pa.RecordBatch]) -> pa.Field:
     """`column` with the spellings of the labels in it, if they have any, in its metadata."""
     entries = [
-        (own.label, _encoded(own.keys), _encoded(own.unseen_keys), own.largest_whole)
+        (own.label, _encoded(own.keys), _encoded(own.unseen_keys), own.largest_whole, _encoded(own.text_keys))
         for own in (_spellings(label, sample) for label in labels)
         if len(own.keys) or own.largest_whole >= min(_INEXACT.values())
     ]
@@ -61,10 +83,18 @@ def with_spellings(column: pa.Field, labels: Iterable[Field], sample: Sequence[p
 
 def spellings_in(schema: pa.Schema) -> list[Spellings]:
     return [
-        Spellings(Field.from_json(label), _decoded(keys), _decoded(unseen_keys), largest_whole)
+        Spellings(Field.from_json(label), _decoded(keys), _decoded(unseen_keys), largest_whole, _decoded(text_keys))
         for column in schema
-        for label, keys, unseen_keys, largest_whole in json.loads((column.metadata or {}).get(_METADATA, "[]"))
+        for label, keys, unseen_keys, largest_whole, text_keys in _entries(column)
     ]
+
+
+def _entries(column: pa.Field) -> list[list[Any]]:
+    """What `with_spellings` wrote. Earlier models have only the numbers' keys, or lack the texts' keys."""
+    metadata = column.metadata or {}
+    if keys := metadata.get(b"gpuanom.respelled"):
+        return [[Field(column.name, (column.name,)), keys, "", 0, ""]]
+    return [[*entry, ""][:5] for entry in json.loads(metadata.get(_METADATA, "[]"))]
 
 
 def _encoded(keys: np.ndarray) -> str:
@@ -79,16 +109,22 @@ def _spellings(label: Field, sample: Sequence[pa.RecordBatch]) -> Spellings:
     chunks = [read_fields(chunk, [label])[0] for chunk in sample]
     texts = pa.chunked_array([as_text(own) for own in chunks if is_text(own.type)], pa.large_string()).unique()
     numerals = texts.filter(matches(texts, _NUMERAL))
-    trimmed, own_keys = pc.utf8_trim_whitespace(numerals), keys_of(numerals)
+    own_keys, (keys, largest_whole) = keys_of(numerals), _as_numbers(numerals)
+    keys, text_keys = np.unique(keys[keys != own_keys]), np.unique(own_keys[keys != own_keys])
+    for own in chunks if len(keys) else ():
+        if is_number(own.type):  # Those that were fitted as numbers too are values in their own right.
+            keys = np.setdiff1d(keys, keys_of(own))
+    return Spellings(label, keys, np.setdiff1d(keys, own_keys), largest_whole, text_keys)
+
+
+def _as_numbers(numerals: pa.Array) -> tuple[np.ndarray, float]:
+    """The keys of the numbers that these texts spell, and the size of the largest whole one."""
+    trimmed = pc.utf8_trim_whitespace(numerals)
     doubles = trimmed.cast(pa.float64())
     wholes = np.abs(doubles.to_numpy(), where=np.asarray(matches(trimmed, _WHOLE)), out=np.zeros(len(doubles)))
     keys, is_long = keys_of(doubles), wholes >= _INEXACT[pa.float64()]
     keys[is_long] = _integer_keys(list(map(int, trimmed.filter(is_long).to_pylist())))
-    keys = np.unique(keys[keys != own_keys])
-    for own in chunks if len(keys) else ():
-        if is_number(own.type):  # Those that were fitted as numbers too are values in their own right.
-            keys = np.setdiff1d(keys, keys_of(own))
-    return Spellings(label, keys, np.setdiff1d(keys, own_keys), float(wholes.max(initial=0)))
+    return keys, float(wholes.max(initial=0))
 
 
 def _integer_keys(numbers: list[int]) -> np.ndarray:

@@ -28,7 +28,7 @@ _LOCAL_DATE = re.compile(r"(\d\d?[-/]\d\d?[-/]\d{2,4}|\d\d?\.\d\d?\.\d{4})( .*)?
 class CsvSource(Source):
     """A file is one row group, since nothing says where a row starts without reading all that comes before it."""
 
-    reads_to_describe = True
+    reads_to_describe, stores_types = True, False
 
     def __init__(self) -> None:
         self._readers, self._kept = CsvReaders(), KeptNumbers()

@@ -85,7 +85,10 @@ class CsvFile(SourceFile):
         # Only DuckDB's parser can tell NA from "NA", so it is given the markers that the numbers and dates use.
         markers = sorted({text for own in self.columns.values() if own.reading for text in own.markers})
         markers += [f" {text}" for text in markers if self.is_spaced]
-        options, position = self.options | {"nullstr": markers or [""]}, 0
+        options, position = self.options | {"nullstr": [""]}, 0
+        if markers or len(self.columns) == 1:  # With one column, a blank line would otherwise count as a row.
+            # The check was strict. Unless empty text is a marker, strictness refuses a delimiter at the end of a row.
+            options |= {"nullstr": markers or ["\x1f"], "strict_mode": False}
         what = [self._sql(self.columns[name], bool(markers)) for name in columns]
         what += [own.raw for own in self.columns.values()] if self.n_empty else []
         with readers.open(self, self.text_bytes) as reader:
@@ -117,7 +120,7 @@ def _quotes_more_than_text(reader: CsvReader, dialect: Dialect, typed: list[Colu
         return False
     # When a column's first number is made a marker, the parser keeps it only if it has quotes.
     firsts = [check.found.first for check in numbers]
-    options = dialect.options | {"nullstr": firsts, "allow_quoted_nulls": False}
+    options = dialect.options | {"nullstr": ["", *firsts], "allow_quoted_nulls": False}
     rows = reader.select(", ".join(check.raw for check in numbers), options).limit(100).fetchall()
     kept = [any(row[index] == first for row in rows) for index, first in enumerate(firsts)]
     return 2 * sum(kept) > len(kept)  # a single one may be a label, such as "7"

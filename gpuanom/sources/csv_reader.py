@@ -122,6 +122,7 @@ class CsvReader:
         ).fetchall()
         fixed |= {"delim": delimiter, "escape": escape if escape == "\\" else '"', "skip": skip, "header": header}
         fixed |= {"auto_detect": False, "columns": {f"c{index}": "VARCHAR" for index in range(len(columns))}}
+        fixed |= {"parallel": False}  # The parallel reader fails if a blank line starts a buffer.
         return Dialect(fixed, {own["name"]: own["type"] for own in columns}, {"DATE": dates, "TIMESTAMP": times})
 
 

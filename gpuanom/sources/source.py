@@ -60,6 +60,7 @@ class Source(ABC):
     """
 
     reads_to_describe = False  # whether describing a file reads all of it, and so needs a core
+    stores_types = True
 
     @classmethod
     @abstractmethod

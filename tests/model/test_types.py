@@ -1,8 +1,10 @@
 """The same values give the same scores, whatever type a later file or request gives them."""
 
 import datetime
+import json
 import pickle
 import re
+from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
@@ -290,6 +292,55 @@ def test_folders_that_have_lost_their_zeros_are_refused(tmp_path, rng, option):
     with pytest.raises(InputError, match="'k' holds 7, which may stand for text"):
         scores_of(new, gpuanom.fit(old, params=FAST["params"], **{option: "k"}), tmp_path)
     assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize("option", ["by", "categorical"])
+@pytest.mark.parametrize("dtype", [int, float])
+def test_a_csv_file_that_has_lost_its_zeros_is_refused(tmp_path, rng, option, dtype):
+    frame = pd.DataFrame({"code": ["12", "007", "008"] * 200, "load": rng.normal(size=600)})
+    model = pickle.loads(pickle.dumps(gpuanom.fit(frame, params=FAST["params"], **{option: "code"})))
+    with pytest.raises(InputError, match=r"a\.csv: Column 'code' holds 7(\.0)?, which may stand for text"):
+        scores_of(as_csv(frame.astype({"code": dtype}), tmp_path / "a.csv"), model, tmp_path)
+    stray = frame.assign(code=["7", *frame["code"][1:]])
+    for own in (stray, frame[frame["code"] == "12"]):
+        scores = scores_of(as_csv(own, tmp_path / "a.csv"), model, tmp_path)
+        np.testing.assert_allclose(scores, model.anomaly_score(own))
+
+
+@pytest.mark.parametrize("form", ["only the keys", "no keys of texts"])
+def test_earlier_forms_of_spellings_still_refuse_numbers(rng, form):
+    frame = pd.DataFrame({"code": ["007", "008"] * 300, "load": rng.normal(size=600)})
+    model = gpuanom.fit(frame, categorical="code")
+    code, load = model.columns.schema
+    (entry,) = json.loads(code.metadata[b"gpuanom.spellings"])
+    earlier = {"only the keys": {"gpuanom.respelled": entry[1]}}.get(
+        form, {"gpuanom.spellings": json.dumps([entry[:4]])}
+    )
+    old = replace(model, columns=replace(model.columns, schema=pa.schema([code.with_metadata(earlier), load])))
+    assert old.anomaly_score(frame).equals(model.anomaly_score(frame))
+    with pytest.raises(InputError, match="'code' holds 7"):
+        old.anomaly_score(frame.astype({"code": int}))
+
+
+@pytest.mark.parametrize("option", ["by", "categorical"])
+@pytest.mark.parametrize("fitted", [("t", "f"), ("true", "FALSE"), (True, False)])
+def test_every_spelling_of_booleans_matches_every_other(tmp_path, rng, option, fitted):
+    def frame(yes, no):
+        return pd.DataFrame({"ok": [yes, yes, no] * 200, "load": load})
+
+    load = rng.normal(size=600) + np.tile([0, 0, 50], 200)
+    model = pickle.loads(pickle.dumps(gpuanom.fit(frame(*fitted), params=FAST["params"], **{option: "ok"})))
+    expected = model.anomaly_score(frame(*fitted))
+    for later in (frame("t", "f"), frame("True", "false"), frame(True, False)):
+        assert model.anomaly_score(later).equals(expected)
+        assert model.anomaly_score(later.astype({"ok": "category"})).equals(expected)
+        np.testing.assert_allclose(scores_of(as_csv(later, tmp_path / "a.csv"), model, tmp_path), expected)
+
+
+def test_padded_and_signed_text_matches_a_fitted_integer(rng):
+    frame = pd.DataFrame({"code": [7, 8] * 300, "load": rng.normal(size=600)})
+    model = gpuanom.fit(frame, categorical="code")
+    assert model.anomaly_score(frame.assign(code=[" 7", "+8"] * 300)).equals(model.anomaly_score(frame))
 
 
 @pytest.mark.parametrize(("number", "dtype"), [(2**24 + 1, "f4"), (2**53 + 1, "f8"), (2**64 - 1, "u8")])

@@ -292,6 +292,30 @@ def test_numbers_are_parsed_again_only_if_they_did_not_fit(tmp_path, monkeypatch
     assert batch.features[0].to_pylist() == TABLE["fare"].to_pylist() and bool(opened) == parses
 
 
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("last", ["NA", "4"])
+def test_a_blank_line_is_no_row_in_a_file_of_one_column(tmp_path, last):
+    (batch,) = batches(saved(tmp_path, f'v\n1.5\n\n2\n""\n3\n{last}\n'), ["v"])
+    assert batch.positions.tolist() == [0, 1, 3, 4]
+
+
+@pytest.mark.parametrize("most_bytes", [0, 1 << 20])
+@pytest.mark.parametrize("city", ["Oslo", '"Oslo"'])
+def test_a_delimiter_may_end_each_row(tmp_path, monkeypatch, most_bytes, city):
+    monkeypatch.setattr(csv_memory, "MOST_KEPT_BYTES", most_bytes)
+    path = saved(tmp_path, "city,v\n" + f"{city},1.5,\n" * 30 + f"{city},NA,\n")
+    assert (column(path, "city"), column(path, "v")) == (["Oslo"] * 31, [1.5] * 30 + [None])
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_blank_line_may_fall_anywhere_in_a_block(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 15)
+    rows = "".join(f"{10_000 + row},b{ending * 2}" for row in range(5000))
+    for padding in range(11):
+        path = saved(tmp_path, f"v,s{'s' * padding}{ending}{rows}")
+        assert column(path, "v") == list(range(10_000, 15_000))
+
+
 def test_a_file_that_is_left_half_read_does_not_affect_the_next(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "MOST_BATCH_ROWS", 100_000)
     for name, start in ("a", 0), ("b", 300_000):
