@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from gpuanom.core.threads import prefetched, thread_count
 from gpuanom.sources import csv_values as values_as
 from gpuanom.sources.csv_counts import Convert, TextCounts
 from gpuanom.sources.csv_memory import KeptNumbers
@@ -69,7 +70,8 @@ def count_values(reader: CsvReader, dialect: Dialect, columns: list["ColumnCheck
     """One pass over the file, which fills in what each column has found. Returns the rows, and the empty ones."""
     what = ", ".join(sql for column in columns for sql in column.begin())
     n_rows = n_empty = 0
-    for records in reader.batches(what, dialect.options | {"allow_quoted_nulls": False}, reader.batch_rows):
+    batches = reader.batches(what, dialect.options | {"allow_quoted_nulls": False}, reader.batch_rows)
+    for records in prefetched(batches) if thread_count() > 1 else batches:
         selected = iter(records.columns)
         texts = [column.add(selected) for column in columns]
         n_rows, n_empty = n_rows + len(records), n_empty + int(values_as.are_blank(texts, len(records)).sum())

@@ -87,8 +87,9 @@ class CsvFile(SourceFile):
         markers += [f" {text}" for text in markers if self.is_spaced]
         options, position = self.options | {"nullstr": [""]}, 0
         if markers or len(self.columns) == 1:  # With one column, a blank line would otherwise count as a row.
-            # The check was strict. Unless empty text is a marker, strictness refuses a delimiter at the end of a row.
-            options |= {"nullstr": markers or ["\x1f"], "strict_mode": False}
+            # With these markers, a strict read refuses a delimiter at the end of a row, which the check accepted.
+            # A lenient one would drop backslashes outside quotes, if they are the file's escapes.
+            options |= {"nullstr": markers or ["\x1f"], "strict_mode": self.options["escape"] != '"'}
         what = [self._sql(self.columns[name], bool(markers)) for name in columns]
         what += [own.raw for own in self.columns.values()] if self.n_empty else []
         with readers.open(self, self.text_bytes) as reader:

@@ -316,6 +316,11 @@ def test_a_blank_line_may_fall_anywhere_in_a_block(tmp_path, monkeypatch, ending
         assert column(path, "v") == list(range(10_000, 15_000))
 
 
+def test_a_backslash_outside_quotes_is_no_escape(tmp_path):
+    path = saved(tmp_path, "name,v\n" + '"a\\"b",1\nc:\\x,NA\n' * 20)
+    assert column(path, "name") == ['a"b', "c:\\x"] * 20
+
+
 def test_a_file_that_is_left_half_read_does_not_affect_the_next(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "MOST_BATCH_ROWS", 100_000)
     for name, start in ("a", 0), ("b", 300_000):
