@@ -125,12 +125,13 @@ def _write_part(work: Work, unit: Unit, target: Any) -> Tally:
         for table, own in pipelined(score_batches, prefetched(decoded) if threads > 1 else decoded, threads):
             tally.add(own, work.top)
             heartbeat(own.total(ROWS))
-            with timed(tally.seconds, "write"):
-                yield table
+            yield table
 
     expects_gaps = bool(model.profile.shares[:, MISSING].any())
-    with closing(tables()) as scored:
-        write_scores(scored, schema, target, expects_gaps)
+    waiting: Counter[str] = Counter()
+    with closing(tables()) as scored, timed(tally.seconds, "write"):
+        write_scores(_timed_items(scored, waiting, "write"), schema, target, expects_gaps)
+    tally.seconds.subtract(waiting)
     tally.groups = groups.table()
     return tally
 

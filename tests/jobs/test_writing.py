@@ -1,11 +1,14 @@
 """Writing only the flagged rows, and writing over a damaged job."""
 
+import time
+
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import gpuanom
 from gpuanom.errors import OutputError
-from tests.jobs.lakes import files_in, job, scores_in, trips, write
+from tests.jobs.lakes import FAST, files_in, job, scores_in, trips, write
 
 
 @pytest.mark.parametrize("contamination", [0.05, 0])
@@ -17,6 +20,14 @@ def test_only_flagged_rows_are_written_but_all_are_counted(contamination, tmp_pa
     assert scores_in(tmp_path / "some") == scores_in(tmp_path / "all").filter(pc.field("is_anomaly"))
     assert (some.rows, some.flagged, some.manifest["rows"]["written"]) == (900, whole.flagged, 900 * contamination)
     assert files_in(tmp_path / "some")["top.parquet"] == files_in(tmp_path / "all")["top.parquet"]
+
+
+def test_the_last_row_group_counts_as_time_spent_writing(tmp_path, monkeypatch):
+    lake, original = write(tmp_path / "in", [trips(300)]), pq.ParquetWriter.write_table
+    monkeypatch.setattr(
+        pq.ParquetWriter, "write_table", lambda *given, **more: time.sleep(0.1) or original(*given, **more)
+    )
+    assert gpuanom.score(lake, tmp_path / "out", **FAST).manifest["thread_seconds"]["write"] >= 0.1
 
 
 @pytest.mark.parametrize("record", ["manifest.json", "_gpuanom/job.json"])
