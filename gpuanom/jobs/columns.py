@@ -76,27 +76,30 @@ def find_columns(dataset: Dataset, model: TableModel) -> tuple[list[str], dict[s
     _require_present(dataset, inputs)
     dataset.require_clear([dataset.match(own.path[0], "The model") for own in model.columns.numbers], _REMEDY)
     _require_numbers(dataset, model.columns)
-    _require_spellings(dataset, model.columns)
+    _require_spelled_folders(dataset, model.columns)
     folded = {name.casefold(): role for name, role in model.roles.items()}
     names = [field.name for field, _ in leaves(schema_of(dataset))]
     return inputs, {name: model.roles.get(name) or folded.get(name.casefold(), "not in the model") for name in names}
 
 
-def _require_spellings(dataset: Dataset, columns: Columns) -> None:
-    """Folder names and CSV files have no types, so a number in place of fitted text arrives as text."""
+def _require_spelled_folders(dataset: Dataset, columns: Columns) -> None:
     for spellings in spellings_in(columns.schema):
         column = dataset.columns[dataset.match(spellings.label.path[0], "The model")]
         if column.is_partition and is_text(column.type):
             files = {own.file.folder: own.file for own in dataset.row_groups if column.name not in own.layout.spelling}
             names = [partition_value(file, column) for file in files.values()]
             spellings.require_kept_in_folders(pa.array(names, column.type))
-        if not dataset.source.stores_types:
-            reader = Reader.of(dataset, [column.name], filtered=False)
-            for piece in dataset.row_groups:
-                try:
-                    spellings.require_kept_in_file(batch.features[0] for batch in reader.batches([piece]))
-                except InputError as error:
-                    raise InputError(f"{piece.file.location}: {error}") from error
+
+
+def require_spelled_files(dataset: Dataset, saved: TableModel) -> None:
+    """A CSV file has no types, so a number in place of a saved model's text arrives as text."""
+    for spellings in () if dataset.source.stores_types else spellings_in(saved.columns.schema):
+        reader = Reader.of(dataset, [dataset.match(spellings.label.path[0], "The model")])
+        for piece in dataset.row_groups:
+            try:
+                spellings.require_kept_in_file(batch.features[0] for batch in reader.batches([piece]))
+            except InputError as error:
+                raise InputError(f"{piece.file.location}: {error}") from error
 
 
 def needs_of(model: TableModel | FitOptions) -> Needs:

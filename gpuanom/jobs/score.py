@@ -20,7 +20,7 @@ from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
 from gpuanom.findings.labels import input_columns
 from gpuanom.jobs.checks import Check, check_columns
-from gpuanom.jobs.columns import feature_names, find_columns, needs_of
+from gpuanom.jobs.columns import feature_names, find_columns, needs_of, require_spelled_files
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
 from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.folders import stored_columns
@@ -247,6 +247,8 @@ class _Job:
         saved = out.read_model() if out.resumes else saved or self._fit(fitting)
         model = loading.from_bytes(saved, self.device, "The model")
         inputs, roles = find_columns(dataset, model)
+        if "model" in self.identity:
+            require_spelled_files(dataset, model)
         self.shown.columns(roles)
         reader = Reader.of(dataset, inputs, self.identity["keep"])
         units = plan_units(dataset, reader)

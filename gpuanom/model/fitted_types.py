@@ -1,7 +1,8 @@
 """Giving a later table's columns the types that they had when the model was fitted."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +18,15 @@ _LETTERS = {"t": "true", "f": "false"}  # as PostgreSQL writes booleans
 _WORDS = {own: letter for letter, word in _LETTERS.items() for own in (word, word.title(), word.upper())}
 # By the mark of fitted text that spells booleans: its own spellings, and what to put in place of the others.
 _BOOLEAN_TEXTS = {b"gpuanom.t_and_f": (_LETTERS, _WORDS), b"gpuanom.true_and_false": (_WORDS, _LETTERS)}
+_HOLDS_WHOLES = b"gpuanom.whole_numbers"
+WHOLE_FLOAT = r"^(-?\d+)\.0$"  # as pandas writes integers beside a missing value
 _LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
 
 def fitted_field(
     field: pa.Field, labels: Collection[Field], sample: Sequence[pa.RecordBatch], parent: tuple[str, ...] = ()
 ) -> pa.Field:
-    """A column as the model records it. Labels that spell booleans are marked, since another spelling may follow."""
+    """A column as the model records it. Text that spells booleans or integers is marked, as its spelling may change."""
     path = (*parent, field.name)
     if pa.types.is_struct(field.type):
         return field.with_type(pa.struct([fitted_field(child, labels, sample, path) for child in field.type]))
@@ -33,6 +36,9 @@ def fitted_field(
         allowed = pa.array([*spellings, None], pa.large_string())
         if filled and all(is_text(own.type) and not pc.is_in(as_text(own), allowed).false_count for own in filled):
             return field.with_metadata({mark: ""})
+    texts = pa.chunked_array([as_text(own) for own in filled if is_text(own.type)], pa.large_string()).unique()
+    if matches(texts, r"^-?\d+$").true_count and not matches(texts, WHOLE_FLOAT).true_count:
+        return field.with_metadata({_HOLDS_WHOLES: ""})
     return field
 
 
@@ -82,7 +88,9 @@ def _converted(values: pa.Array, field: pa.Field, is_clock: bool) -> pa.Array:
         )
     for mark, (_, replacements) in _BOOLEAN_TEXTS.items():
         if mark in (field.metadata or ()) and (given == pa.bool_() or is_text(given)):
-            return _replaced(values, replacements)
+            return _respelled(values, partial(_replaced, replacements=replacements))
+    if is_text(given) and _HOLDS_WHOLES in (field.metadata or ()):
+        return _respelled(values, _without_zero_fractions)
     if is_text(kind) and pa.types.is_date(given):
         return values.cast(given).cast(kind)
     if is_text(given) and not is_text(kind) and not (is_clock and pa.types.is_timestamp(kind)):
@@ -93,10 +101,18 @@ def _converted(values: pa.Array, field: pa.Field, is_clock: bool) -> pa.Array:
     return values
 
 
+def _respelled(values: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    if pa.types.is_dictionary(values.type):
+        return pa.DictionaryArray.from_arrays(values.indices, change(as_text(values.dictionary)))
+    return change(as_text(values))
+
+
+def _without_zero_fractions(texts: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(texts, WHOLE_FLOAT, r"\1") if pc.ends_with(texts, ".0").true_count else texts
+
+
 def _replaced(values: pa.Array, replacements: dict[str, str]) -> pa.Array:
     """`values` as text, with these replacements of whole values."""
-    if pa.types.is_dictionary(values.type):
-        return pa.DictionaryArray.from_arrays(values.indices, _replaced(values.dictionary, replacements))
     old, new = (pa.array(own, pa.large_string()) for own in zip(*replacements.items(), strict=True))
     return pc.coalesce(new.take(pc.index_in(as_text(values), old)), as_text(values))
 

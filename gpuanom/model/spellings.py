@@ -8,16 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_number, is_text, stored_type
 from gpuanom.model.fields import Field, as_text, matches, read_fields
+from gpuanom.model.fitted_types import WHOLE_FLOAT
 from gpuanom.model.keys import keys_of
 
 _METADATA = b"gpuanom.spellings"
 _NUMERAL, _WHOLE = r"^\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?\s*$", r"^[-+]?\d{1,40}$"
 # From these on, a float does not hold every whole number.
 _INEXACT = {pa.float32(): 2.0**24, pa.float64(): 2.0**53}
+_ROUNDED_FROM = 1e11  # Spreadsheets write a longer number as 1.23457E+11.
+_PADDED = r"^0\d+$"
+_STRAY_SHARE = 0.01  # Respelled values in so few of a file's rows are taken for anomalies.
 
 
 class Spellings(NamedTuple):
@@ -27,7 +32,7 @@ class Spellings(NamedTuple):
     keys: np.ndarray  # of the numbers that would lose their spelling
     unseen_keys: np.ndarray  # those of them whose usual spelling was not fitted as well
     largest_whole: float
-    text_keys: np.ndarray  # of the fitted texts that spell those numbers; empty if the model is too old to have them
+    text_keys: np.ndarray | None = None  # of the fitted texts that spell those numbers
 
     def require_kept(self, chunk: pa.RecordBatch) -> None:
         (values,) = read_fields(chunk, [self.label])
@@ -43,24 +48,36 @@ class Spellings(NamedTuple):
         self._refuse(names, self._are_respelled(names))
 
     def require_kept_in_file(self, batches: Iterable[pa.Array]) -> None:
-        """For a file without types. One fitted spelling shows that no program has rewritten the text as numbers."""
-        respelled = pa.array([], pa.large_string())
-        for values in batches if len(self.text_keys) else ():
-            texts = as_text(values.unique())
-            if np.isin(keys_of(texts), self.text_keys).any():
-                return
-            respelled = respelled if len(respelled) else texts.filter(self._are_respelled(texts))
-        self._refuse(respelled, np.ones(len(respelled), bool))
+        """For a file without types, whose text a program may have rewritten as numbers."""
+        examples, n_respelled, n_rows = pa.array([], pa.large_string()), 0, 0
+        for values in batches if self.text_keys is not None else ():
+            texts, counts = pc.value_counts(as_text(values).fill_null("")).flatten()
+            if (
+                matches(texts, _PADDED).true_count
+                or self._are_fitted(texts.filter(pc.invert(matches(texts, WHOLE_FLOAT)))).any()
+            ):
+                return  # No program writes a number that way.
+            are_respelled = self._are_respelled(texts)
+            examples = examples if len(examples) else texts.filter(are_respelled)
+            n_respelled, n_rows = n_respelled + counts.to_numpy()[are_respelled].sum(), n_rows + len(values)
+        if n_respelled > max(1, _STRAY_SHARE * n_rows):
+            self._refuse(examples, np.ones(len(examples), bool))
+
+    def _are_fitted(self, texts: pa.Array) -> np.ndarray:
+        """Which texts are among the fitted unusual spellings. Without a record of those, any may be."""
+        return np.ones(len(texts), bool) if self.text_keys is None else np.isin(keys_of(texts), self.text_keys)
 
     def _are_respelled(self, texts: pa.Array) -> np.ndarray:
-        """Which texts were not fitted, but spell the same number as one that was."""
+        """Which texts were not fitted, but spell or round the same number as one that was."""
         are_respelled = np.isin(keys_of(texts), self.unseen_keys)
-        if len(self.text_keys):
-            are_numerals = matches(texts, _NUMERAL).fill_null(False).to_numpy(zero_copy_only=False)
-            own_keys, (keys, _) = keys_of(texts)[are_numerals], _as_numbers(texts.filter(are_numerals))
-            are_respelled[are_numerals] |= (
-                np.isin(keys, self.keys) & (keys != own_keys) & ~np.isin(own_keys, self.text_keys)
-            )
+        are_numerals = matches(texts, _NUMERAL).fill_null(False).to_numpy(zero_copy_only=False)
+        numerals = texts.filter(are_numerals)
+        keys = _as_numbers(numerals)[0]
+        are_rounded = matches(numerals, r"e\+\d\d$").to_numpy(zero_copy_only=False) & (
+            self.largest_whole >= _ROUNDED_FROM
+        )
+        are_alike = np.isin(keys, self.keys) & (keys != keys_of(numerals))
+        are_respelled[are_numerals] |= (are_alike | are_rounded) & ~self._are_fitted(numerals)
         return are_respelled
 
     def _refuse(self, values: pa.Array, is_unclear: np.ndarray) -> None:
@@ -78,14 +95,14 @@ def with_spellings(column: pa.Field, labels: Iterable[Field], sample: Sequence[p
         for own in (_spellings(label, sample) for label in labels)
         if len(own.keys) or own.largest_whole >= min(_INEXACT.values())
     ]
-    return column.with_metadata({_METADATA: json.dumps(entries)}) if entries else column
+    return column.with_metadata((column.metadata or {}) | {_METADATA: json.dumps(entries)}) if entries else column
 
 
 def spellings_in(schema: pa.Schema) -> list[Spellings]:
     return [
-        Spellings(Field.from_json(label), _decoded(keys), _decoded(unseen_keys), largest_whole, _decoded(text_keys))
+        Spellings(Field.from_json(label), _decoded(keys), _decoded(unseen_keys), largest, *map(_decoded, text_keys))
         for column in schema
-        for label, keys, unseen_keys, largest_whole, text_keys in _entries(column)
+        for label, keys, unseen_keys, largest, *text_keys in _entries(column)
     ]
 
 
@@ -93,12 +110,12 @@ def _entries(column: pa.Field) -> list[list[Any]]:
     """What `with_spellings` wrote. Earlier models have only the numbers' keys, or lack the texts' keys."""
     metadata = column.metadata or {}
     if keys := metadata.get(b"gpuanom.respelled"):
-        return [[Field(column.name, (column.name,)), keys, "", 0, ""]]
-    return [[*entry, ""][:5] for entry in json.loads(metadata.get(_METADATA, "[]"))]
+        return [[Field(column.name, (column.name,)), keys, "", 0]]
+    return json.loads(metadata.get(_METADATA, "[]"))
 
 
-def _encoded(keys: np.ndarray) -> str:
-    return base64.b64encode(keys.astype("<u8").tobytes()).decode()
+def _encoded(keys: ArrayLike | None) -> str:
+    return base64.b64encode(np.asarray(keys, "<u8").tobytes()).decode()
 
 
 def _decoded(text: str) -> np.ndarray:

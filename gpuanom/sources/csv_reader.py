@@ -122,7 +122,6 @@ class CsvReader:
         ).fetchall()
         fixed |= {"delim": delimiter, "escape": escape if escape == "\\" else '"', "skip": skip, "header": header}
         fixed |= {"auto_detect": False, "columns": {f"c{index}": "VARCHAR" for index in range(len(columns))}}
-        fixed |= {"parallel": False}  # The parallel reader fails if a blank line starts a buffer.
         return Dialect(fixed, {own["name"]: own["type"] for own in columns}, {"DATE": dates, "TIMESTAMP": times})
 
 
@@ -195,6 +194,8 @@ def _why_unreadable(message: str) -> str:
         return f"{place}the row has {amount} values than the {counts[1]} of the other rows. Fix or remove the line."
     if "unterminated quote" in message:
         return f"{place}a quoted value does not end where it should. Fix the line."
+    if "Parallel CSV Reader" in message:  # The serial reader copes, but drops every row after an unclosed quote.
+        return f"{place}it has a quote that is never closed, or blank lines between its rows. Fix or remove them."
     if "sniffing" in message or "state machine" in message:
         return f"{place}its delimiters, quotes or line endings are not consistent, or it is not UTF-8 text."
     cause = re.sub(r"(?s).*Original Line:[^\n]*\n", "", message)

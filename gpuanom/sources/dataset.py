@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from gpuanom.core.names import match_name
-from gpuanom.core.threads import parallel_map, thread_count
+from gpuanom.core.threads import thread_count, thread_limit
 from gpuanom.errors import InputError, NoRowsError
 from gpuanom.inputs.arrow import is_number
 from gpuanom.sources.listing import Inputs, Listing, Request, Snapshot, SourceFile
@@ -130,11 +130,17 @@ class _Planner:
     def plan(self, files: Sequence[SourceFile]) -> tuple[Sequence[int | None], Sequence[list[Piece]]]:
         """Each file's number of rows, and its row groups that `where` may match."""
         threads = min(_LOCAL_THREADS, thread_count()) if files[0].location.is_local else _REMOTE_THREADS
+        threads = thread_count() if self._source.reads_to_describe else threads
         indices, step = range(len(files)), max(1, min(64, len(files) // threads))
+        threads_per_file = max(1, thread_count() // len(files))
+
+        def plan_run(start: int) -> list[tuple[int | None, list[Piece]]]:
+            with thread_limit(threads_per_file):
+                return [self._pieces_of(index, files[index]) for index in indices[start : start + step]]
+
+        # This thread only waits, because DuckDB turns a Ctrl-C into an error of its own, or loses it.
         with ThreadPoolExecutor(threads) as pool:
-            spread, step = (parallel_map, 1) if self._source.reads_to_describe else (pool.map, step)
-            runs = spread(lambda at: [self._pieces_of(i, files[i]) for i in indices[at : at + step]], indices[::step])
-            file_rows, pieces = zip(*chain.from_iterable(runs), strict=True)
+            file_rows, pieces = zip(*chain.from_iterable(pool.map(plan_run, indices[::step])), strict=True)
         if all(rows is None for rows in file_rows):
             self._describe(0, self._source.prepare(files[0]))  # to learn whether the folders' keys can be trusted
         return file_rows, pieces

@@ -307,6 +307,50 @@ def test_a_csv_file_that_has_lost_its_zeros_is_refused(tmp_path, rng, option, dt
         np.testing.assert_allclose(scores, model.anomaly_score(own))
 
 
+def labelled(codes, rng, **columns):
+    return pd.DataFrame({"code": np.resize(np.array(codes, object), 600), "load": rng.normal(size=600)} | columns)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "later"),
+    [
+        (["1.0", "1.10", "2.0"], ["1.0", "1.1", "2.0"]),
+        (["007", "12.0"], ["7.0", "12.0"]),
+        (["007", "A1"], ["7", "A1"]),
+        (["12345678901234567", "12"], ["1.2345678901234568e+16", "12.0"]),
+        (["123456789012", "12"], ["1.23457E+11", "12"]),
+    ],
+)
+def test_other_signs_of_a_rewritten_csv_file(tmp_path, rng, fitted, later):
+    model = gpuanom.fit(labelled(fitted, rng), categorical="code")
+    assert len(scores_of(as_csv(labelled(fitted, rng), tmp_path / "a.csv"), model, tmp_path)) == 600
+    with pytest.raises(InputError, match="may stand for text"):
+        scores_of(as_csv(labelled(later, rng), tmp_path / "a.csv"), model, tmp_path)
+
+
+@pytest.mark.parametrize("later", [["A1"] * 299 + ["7"], ["010", "7"]])
+def test_a_stray_number_or_one_beside_kept_zeros_is_an_unseen_label(tmp_path, rng, later):
+    model, frame = gpuanom.fit(labelled(["007", "A1"], rng), categorical="code"), labelled(later, rng)
+    scores = scores_of(as_csv(frame, tmp_path / "a.csv"), model, tmp_path)
+    assert (scores[frame["code"] == "7"] > model.threshold).all()
+
+
+def test_rows_that_where_leaves_out_may_have_lost_their_zeros(tmp_path, rng):
+    (folder := tmp_path / "in").mkdir()
+    for day, codes in enumerate((["007", "008"], ["7", "8"])):
+        as_csv(labelled(codes, rng, day=day), folder / f"{day}.csv")
+    model = gpuanom.fit(folder, categorical="code", where="day = 0")
+    assert len(scores_of(folder, model, tmp_path, where="day = 0")) == 600
+
+
+@pytest.mark.parametrize("option", ["by", "categorical"])
+@pytest.mark.parametrize("fitted", [["01", "02", None], ["1", "2", "x"]])
+def test_integers_that_were_written_as_floats_match_their_fitted_text(tmp_path, rng, option, fitted):
+    model, later = gpuanom.fit(labelled(fitted, rng), **{option: "code"}), labelled([1.0, 2.0, None], rng)
+    scores = scores_of(as_csv(later, tmp_path / "a.csv"), model, tmp_path)
+    np.testing.assert_allclose(scores, model.anomaly_score(later.astype({"code": float})))
+
+
 @pytest.mark.parametrize("form", ["only the keys", "no keys of texts"])
 def test_earlier_forms_of_spellings_still_refuse_numbers(rng, form):
     frame = pd.DataFrame({"code": ["007", "008"] * 300, "load": rng.normal(size=600)})

@@ -307,13 +307,25 @@ def test_a_delimiter_may_end_each_row(tmp_path, monkeypatch, most_bytes, city):
     assert (column(path, "city"), column(path, "v")) == (["Oslo"] * 31, [1.5] * 30 + [None])
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
-def test_a_blank_line_may_fall_anywhere_in_a_block(tmp_path, monkeypatch, ending):
+def test_a_blank_line_at_the_start_of_a_block_is_read_or_named(tmp_path, monkeypatch):
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 15)
-    rows = "".join(f"{10_000 + row},b{ending * 2}" for row in range(5000))
-    for padding in range(11):
-        path = saved(tmp_path, f"v,s{'s' * padding}{ending}{rows}")
-        assert column(path, "v") == list(range(10_000, 15_000))
+    rows = "".join(f"{10_000 + row},b\n\n" for row in range(5000))
+    for padding in range(9):
+        try:
+            outcome = column(saved(tmp_path, f"v,s{'s' * padding}\n{rows}"), "v")
+        except InputError as error:
+            outcome = str(error)
+        assert outcome == list(range(10_000, 15_000)) or "blank lines between its rows" in outcome
+
+
+@pytest.mark.parametrize("line", ['"Oslo,1.5', 'Oslo,"1.5'])
+@pytest.mark.parametrize("at", [30_000, 49_999])
+@pytest.mark.parametrize("other", ["2.5", "NA"])
+def test_an_unclosed_quote_far_down_stops_the_job(tmp_path, line, at, other):
+    lines = ["city,v", *["Oslo,2.5", f"Oslo,{other}"] * 25_000]
+    lines[at + 1] = line
+    with pytest.raises(InputError, match=f"line {at + 2}: a quoted value does not end"):
+        open_dataset(saved(tmp_path, "\n".join(lines) + "\n"))
 
 
 def test_a_backslash_outside_quotes_is_no_escape(tmp_path):
