@@ -111,6 +111,11 @@ class CsvReader:
                 lenient = self._sniff_once(options | tolerance)
                 found = lenient if found is None or len(lenient.types) > 1 else found
         assert found is not None
+        if len(found.types) == 1 and self.has_quotes:  # An unclosed quote has that effect even so.
+            unquoted = self._sniff_once(options | {"quote": "", "ignore_errors": True})
+            has_whole_names = all(name.count('"') % 2 == 0 for name in unquoted.types)
+            if len(unquoted.types) > 1 and has_whole_names and unquoted.options["skip"] == found.options["skip"]:
+                return unquoted
         return found
 
     def _sniff_once(self, options: dict[str, object]) -> Dialect:

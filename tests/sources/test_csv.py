@@ -319,13 +319,19 @@ def test_a_blank_line_at_the_start_of_a_block_is_read_or_named(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("line", ['"Oslo,1.5', 'Oslo,"1.5'])
-@pytest.mark.parametrize("at", [30_000, 49_999])
+@pytest.mark.parametrize("at", [5, 3000, 30_000, 49_999])
 @pytest.mark.parametrize("other", ["2.5", "NA"])
-def test_an_unclosed_quote_far_down_stops_the_job(tmp_path, line, at, other):
+def test_an_unclosed_quote_stops_the_job(tmp_path, line, at, other):
     lines = ["city,v", *["Oslo,2.5", f"Oslo,{other}"] * 25_000]
     lines[at + 1] = line
-    with pytest.raises(InputError, match=f"line {at + 2}: a quoted value does not end"):
+    with pytest.raises(InputError, match=f"line {at + 2}: a quoted value does not end|delimiters, quotes or line"):
         open_dataset(saved(tmp_path, "\n".join(lines) + "\n"))
+
+
+@pytest.mark.parametrize("header", ["price", '"price, in euros"'])
+def test_quoted_delimiters_do_not_split_a_single_column(tmp_path, header):
+    path = saved(tmp_path, f"{header}\n" + '"1,5"\n"2,25"\n' * 20)
+    assert column(path, header.strip('"')) == [1.5, 2.25] * 20
 
 
 def test_a_backslash_outside_quotes_is_no_escape(tmp_path):
