@@ -209,7 +209,8 @@ def test_a_rival_that_writes_between_our_read_and_our_write_wins(step, bucket, s
 
 
 @pytest.mark.parametrize("form", ["{scheme}{rest}?Signature={secret}&Expires=1", "{scheme}me:{secret}@{rest}"])
-def test_no_credential_reaches_an_output_or_an_error(form, bucket, server, tmp_path):
+def test_no_credential_reaches_an_output_or_an_error(form, bucket, server, tmp_path, monkeypatch):
+    monkeypatch.setattr("fsspec.implementations.http._RETRY_MAX_WAIT", 0)  # The pauses would take half a minute.
     bucket.fs.chmod(f"{bucket.path}/in/k=1/b", "public-read")
     url = form.format(scheme="http://", rest=f"{server.url[7:]}/{bucket.path}/in/k=1/b", secret=SECRET)
     result = gpuanom.score(url, tmp_path / "out", **FAST | {"report": True})
