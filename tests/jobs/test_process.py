@@ -26,7 +26,7 @@ def test_a_job_keeps_to_its_threads(options, tmp_path, monkeypatch):
         score, "score_unit", lambda *args: seen.add((threading.get_ident(), pa.cpu_count())) or real(*args)
     )
     result = gpuanom.score(lake, tmp_path / "out", **FAST | options)
-    assert seen == {(threading.get_ident(), 1)} and result.manifest["executor"] == "1 threads"
+    assert [arrow_threads for _, arrow_threads in seen] == [1] and result.manifest["executor"] == "1 threads"
     assert pa.cpu_count() == before
 
 

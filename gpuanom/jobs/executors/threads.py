@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from importlib.util import find_spec
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuanom.core.storage import Location
-from gpuanom.core.threads import parallel_map, thread_count, thread_limit
+from gpuanom.core.threads import in_callers_context, parallel_map, thread_count, thread_limit
 from gpuanom.device import gpu_count
 from gpuanom.errors import InputError
 from gpuanom.inputs import MatrixRows, Rows
@@ -121,8 +122,12 @@ class Executor:
                 _heartbeat.reset(heartbeat_token)
                 _background.reset(background_token)
 
-        with ThreadPoolExecutor(_BACKGROUND_THREADS) as background:
-            parallel_map(run_one, range(len(items)))
+        # This thread only waits. A Ctrl-C just after it took a lock would leave that lock held, and hang the job.
+        with ThreadPoolExecutor(_BACKGROUND_THREADS) as background, ThreadPoolExecutor(1) as runner:
+            try:
+                runner.submit(in_callers_context(partial(parallel_map, run_one, range(len(items))))).result()
+            finally:
+                stopped.set()
         for future in last_steps:
             future.result()
 
