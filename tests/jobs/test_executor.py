@@ -18,6 +18,7 @@ def test_no_task_runs_on_the_thread_that_ctrl_c_interrupts():
 
 
 def test_ctrl_c_stops_a_task_at_its_next_heartbeat_and_starts_no_other():
+    pytest.importorskip("polars")  # Its handler of Ctrl-C keeps a wait without a timeout from being interrupted.
     started, finished = [], []
 
     def task(shared, item):

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -125,7 +125,10 @@ class Executor:
         # This thread only waits. A Ctrl-C just after it took a lock would leave that lock held, and hang the job.
         with ThreadPoolExecutor(_BACKGROUND_THREADS) as background, ThreadPoolExecutor(1) as runner:
             try:
-                runner.submit(in_callers_context(partial(parallel_map, run_one, range(len(items))))).result()
+                tasks = runner.submit(in_callers_context(partial(parallel_map, run_one, range(len(items)))))
+                while not tasks.done():  # Once Polars is imported, Ctrl-C does not end a wait without a timeout.
+                    wait([tasks], timeout=0.1)
+                tasks.result()
             finally:
                 stopped.set()
         for future in last_steps:
