@@ -1,3 +1,4 @@
+import signal
 import sys
 
 import numpy as np
@@ -11,6 +12,9 @@ if sys.platform == "linux" and emulator.visible_driver() != "real":
     emulator.install()
 
 from gpuanom.device import choice, choose_device, gpu_count, kernels
+
+# A shell starts a background job with Ctrl-C ignored, and the programs that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)

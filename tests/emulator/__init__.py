@@ -25,23 +25,25 @@ ROOT = FOLDER.parents[1]
 BUILDS = ROOT / ".pytest_cache" / "emulator"
 
 
-def build_library(source, command, name, check=lambda: None):
-    """Compile `source` into a shared library, unless an earlier run has. `check` runs before a new build."""
-    library = BUILDS / hashlib.sha256(repr((source, command)).encode()).hexdigest()[:24] / name
-    if not library.exists():
+def build(source, command, name, check=lambda: None):
+    """Compile `source`, which `command` reads from stdin, unless an earlier run has. `check` runs before a new build."""
+    result = BUILDS / hashlib.sha256(repr((source, command)).encode()).hexdigest()[:24] / name
+    if not result.exists():
         check()
-        library.parent.mkdir(parents=True, exist_ok=True)
-        partial = library.with_name(uuid.uuid4().hex)
-        subprocess.run([*command, "-shared", "-fPIC", "-w", "-", "-o", partial], input=source, text=True, check=True)
-        partial.replace(library)
-    return library
+        result.parent.mkdir(parents=True, exist_ok=True)
+        partial = result.with_name(uuid.uuid4().hex)
+        subprocess.run([*command, "-fPIC", "-w", "-o", partial], input=source, text=True, check=True)
+        partial.replace(result)
+    return result
 
 
 def install():
     """Make the emulated GPU present in this process and in those that it starts."""
     library_folders = []
     for file, name in (("driver.c", "libcuda.so.1"), ("nvml.c", "libnvidia-ml.so.1")):
-        library = build_library((FOLDER / file).read_text(), ["gcc", f"-Wl,-soname,{name}", "-xc"], name)
+        library = build(
+            (FOLDER / file).read_text(), ["gcc", "-shared", f"-Wl,-soname,{name}", "-xc", "/dev/stdin"], name
+        )
         ctypes.CDLL(str(library))  # from now on this process finds it by its bare name
         library_folders.append(library.parent)
     sys.path.insert(0, str(FOLDER / "site"))

@@ -28,13 +28,20 @@ enum Status { OK, SHARED_OVERRUN, DEADLOCK };
 struct Barrier { unsigned live, waiting, round; };
 
 static Barrier block, warps[32];
-static ucontext_t scheduler, fibres[1024];
+typedef void* Place[5];  // for __builtin_setjmp
+static Place scheduler, starts[1024], fibres[1024];
 static Barrier* waits_at[1024];
 static unsigned waits_for[1024];
 static bool done[1024];
 static unsigned long long lanes[2][1024];
 alignas(16) static unsigned char shared[SHARED_BYTES];
 static void (*body)();
+
+// swapcontext would make a system call for each switch, which takes several times as long as most kernels' own work.
+[[noreturn]] __attribute__((noinline)) static void jump(Place to) { __builtin_longjmp(to, 1); }
+__attribute__((noinline)) static void switch_to(Place to, Place back) {
+  if (!__builtin_setjmp(back)) jump(to);
+}
 
 static void release_if_full(Barrier& barrier) {
   if (barrier.waiting && barrier.waiting == barrier.live) barrier.waiting = 0, barrier.round++;
@@ -44,31 +51,40 @@ static void wait(Barrier& barrier) {
   waits_at[threadIdx.x] = &barrier, waits_for[threadIdx.x] = barrier.round;
   barrier.waiting++;
   release_if_full(barrier);
-  if (barrier.round == waits_for[threadIdx.x]) swapcontext(&fibres[threadIdx.x], &scheduler);
+  if (barrier.round == waits_for[threadIdx.x]) switch_to(scheduler, fibres[threadIdx.x]);
 }
 
 static void thread() {
+  if (!__builtin_setjmp(starts[threadIdx.x])) jump(scheduler);
   body();
   done[threadIdx.x] = true;
   block.live--, warps[threadIdx.x / 32].live--;
   release_if_full(block), release_if_full(warps[threadIdx.x / 32]);
+  jump(scheduler);
 }
 
-static Status run_block(unsigned threads, unsigned shared_bytes, char* stacks) {
+// Gives a thread its stack, and runs it as far as the place from which each block starts it.
+__attribute__((noinline)) static void create_fibre(unsigned t) {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = malloc(STACK_BYTES), context.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&context, thread, 0);
+  threadIdx.x = t;
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+
+static Status run_block(unsigned threads, unsigned shared_bytes) {
   memset(shared, 0xFF, shared_bytes + 4096);  // NaN to a read of what was never written
   block = {threads, 0, 0};
   for (unsigned t = 0; t < threads; t++) {
     warps[t / 32] = {t % 32 + 1, 0, 0}, done[t] = false, waits_at[t] = nullptr;
-    getcontext(&fibres[t]);
-    fibres[t].uc_stack.ss_sp = stacks + t * STACK_BYTES, fibres[t].uc_stack.ss_size = STACK_BYTES;
-    fibres[t].uc_link = &scheduler;
-    makecontext(&fibres[t], thread, 0);
+    if (!starts[t][1]) create_fibre(t);
   }
   while (block.live) {
     bool moved = false;
     for (unsigned t = 0; t < threads; t++)
       if (!done[t] && (!waits_at[t] || waits_at[t]->round != waits_for[t]))
-        threadIdx.x = t, moved = true, swapcontext(&scheduler, &fibres[t]);
+        threadIdx.x = t, moved = true, switch_to(waits_at[t] ? fibres[t] : starts[t], scheduler);
     if (!moved) return DEADLOCK;
   }
   for (unsigned i = shared_bytes; i < shared_bytes + 4096; i++)
@@ -89,10 +105,9 @@ struct FlushDenormals {
 
 static Status launch(unsigned blocks, unsigned threads, unsigned shared_bytes, bool flushes, void (*kernel)()) {
   FlushDenormals mode(flushes);
-  static char* stacks = (char*)malloc(1024 * STACK_BYTES);
   body = kernel, gridDim.x = blocks, blockDim.x = threads;
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-    if (Status status = run_block(threads, shared_bytes, stacks)) return status;
+    if (Status status = run_block(threads, shared_bytes)) return status;
   return OK;
 }
 

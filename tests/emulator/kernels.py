@@ -8,11 +8,11 @@ import re
 
 import numpy as np
 
-from tests.emulator import FOLDER, build_library
+from tests.emulator import FOLDER, build
 from tests.emulator.arrays import ndarray
 from tests.emulator.nvrtc import compile_to_ptx
 
-_COMPILER = ["g++", "-xc++", "-O1", "-std=c++17", "-fno-strict-aliasing"]
+_COMPILER = ["g++", "-O1", "-std=c++17", "-fno-strict-aliasing", "-fno-threadsafe-statics", "-fno-exceptions"]
 # Like NVRTC, fuse a product into the sum that follows it.
 _COMPILER += ["-ffp-contract=fast", "-fexpensive-optimizations", *["-mfma"] * (platform.machine() == "x86_64")]
 # A misaligned vector load is a fault on a GPU, so it must be one here.
@@ -21,19 +21,36 @@ _FAULTS = {1: "wrote past its shared memory", 2: "has threads waiting at differe
 
 
 @functools.cache
+def _precompiled_header():
+    """Parsing the header and the maths library would take as long as compiling a small kernel."""
+    return build((FOLDER / "cuda.h").read_text(), [*_COMPILER, "-xc++-header", "/dev/stdin"], "cuda.h.gch").with_suffix(
+        ""
+    )
+
+
+@functools.cache
 def _library(source, name):
     # A GPU flushes only float32 denormals, but a CPU has one switch for both types.
     flushes = re.search(r"^#define \w+ float$", source, re.MULTILINE) is not None
     text = re.sub(r"extern __shared__ ([\w ]+?) (\w+)\[\];", r"\1* \2 = (\1*)emulated::shared;", source)
-    text = f"""{(FOLDER / "cuda.h").read_text()}{text}
+    text = f"""{text}
         static void** arguments;
         extern "C" int launch(int blocks, int threads, int shared, void** given) {{
           arguments = given;
           return emulated::launch(blocks, threads, shared, {flushes:d}, [] {{ emulated::call({name}, arguments); }});
         }}"""
-    path = build_library(
-        text, _COMPILER, "kernel.so", lambda: importlib.util.find_spec("cuda") and compile_to_ptx(source)
-    )
+    command = [
+        *_COMPILER,
+        "-shared",
+        "-include",
+        _precompiled_header(),
+        "-xc++",
+        "/dev/stdin",
+        "-nodefaultlibs",
+        "-lm",
+        "-lc",
+    ]
+    path = build(text, command, "kernel.so", lambda: importlib.util.find_spec("cuda") and compile_to_ptx(source))
     return ctypes.PyDLL(str(path))  # holds the GIL, since the emulator's state is global
 
 
