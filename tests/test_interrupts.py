@@ -1,12 +1,19 @@
-"""Ctrl-C inside a compiled loop must stay a KeyboardInterrupt."""
+"""Ctrl-C ends long work soon, and stays a KeyboardInterrupt inside a compiled loop or DuckDB."""
 
+import gzip
+import os
 import signal
+import threading
+import time
 
 import numpy as np
 import pytest
 
+from gpuanom.core.stopping import raise_if_stopped, stoppable_map
 from gpuanom.model.keys import KeyIndex
 from gpuanom.neighbors.clusters.hierarchy import build_hierarchy
+from gpuanom.sources import csv_reader
+from gpuanom.sources.dataset import open_dataset
 
 COUNT = 2_000_000
 
@@ -35,3 +42,42 @@ def test_an_interrupt_is_not_turned_into_another_error(prepare, rng):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
+
+
+@pytest.mark.parametrize(("name", "encode"), [("a.csv", bytes), ("a.csv.gz", gzip.compress)])
+def test_ctrl_c_ends_the_check_of_a_csv_file_at_its_next_block(name, encode, tmp_path, monkeypatch):
+    pytest.importorskip("polars")  # Its handler of Ctrl-C keeps a wait without a timeout from being interrupted.
+    (tmp_path / name).write_bytes(encode(b"a,b\n" + b"1.5,2.5\n" * 1_000_000))
+    blocks, read = [], csv_reader._Text.read
+
+    def interrupted_read(text, size):
+        blocks.append(read(text, size))
+        if len(blocks) == 30:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.5)
+        return blocks[-1]
+
+    monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr(csv_reader._Text, "read", interrupted_read)
+    with pytest.raises(KeyboardInterrupt):
+        open_dataset(tmp_path)
+    assert len(blocks) == 30
+
+
+def test_a_failure_stops_the_other_calls_and_is_the_error_that_is_raised():
+    has_started, steps = threading.Event(), []
+
+    def work(item):
+        if item == "fails":
+            has_started.wait()
+            raise ZeroDivisionError
+        has_started.set()
+        for step in range(1000):
+            raise_if_stopped()
+            steps.append(step)
+            time.sleep(0.01)
+
+    with pytest.raises(ZeroDivisionError):
+        stoppable_map(work, ["fails", "long", "long"], 2)
+    assert len(steps) < 1000
+    raise_if_stopped()  # The caller's own work goes on.

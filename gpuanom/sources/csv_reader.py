@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import fsspec
 import pyarrow as pa
 
+from gpuanom.core.stopping import raise_if_stopped
 from gpuanom.errors import InputError
 from gpuanom.sources.listing import SourceFile
 from gpuanom.sources.source import BATCH_BYTES
@@ -170,6 +171,7 @@ class CsvReaders:
             self._idle.append((connection, storage))
             raise
         except (duckdb.Error, OSError, pa.ArrowException) as error:
+            raise_if_stopped()  # DuckDB has replaced the error that stopped the read.
             file.require_unchanged()  # a file that is being rewritten looks damaged
             ours = InputError(f"{file.location}{_why_unreadable(str(error))}")
             raise [*storage.seen.failures, ours][0] from None
@@ -263,6 +265,7 @@ class _Text(io.RawIOBase):
         self._stream: Any = None
 
     def read(self, size: int = -1) -> bytes:
+        raise_if_stopped()
         location = self._file.location
         try:
             if self._stream is None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from gpuanom.core.names import match_name
+from gpuanom.core.stopping import raise_if_stopped, stoppable_map
 from gpuanom.core.threads import thread_count, thread_limit
 from gpuanom.errors import InputError, NoRowsError
 from gpuanom.inputs.arrow import is_number
@@ -138,11 +138,9 @@ class _Planner:
             with thread_limit(threads_per_file):
                 return [self._pieces_of(index, files[index]) for index in indices[start : start + step]]
 
-        # This thread only waits, because DuckDB turns a Ctrl-C into an error of its own, or loses it.
-        with ThreadPoolExecutor(threads) as pool:
-            file_rows, pieces = zip(*chain.from_iterable(pool.map(plan_run, indices[::step])), strict=True)
-        if all(rows is None for rows in file_rows):
-            self._describe(0, self._source.prepare(files[0]))  # to learn whether the folders' keys can be trusted
+        file_rows, pieces = zip(*chain.from_iterable(stoppable_map(plan_run, indices[::step], threads)), strict=True)
+        if all(rows is None for rows in file_rows):  # One file shows whether the folders' keys can be trusted.
+            stoppable_map(lambda file: self._describe(0, self._source.prepare(file)), files[:1], 1)
         return file_rows, pieces
 
     def reconciled(self, pieces: Sequence[list[Piece]], needs: Needs) -> list[list[Piece]]:
@@ -155,6 +153,7 @@ class _Planner:
         ]
 
     def _pieces_of(self, index: int, file: SourceFile) -> tuple[int | None, list[Piece]]:
+        raise_if_stopped()
         if self._where and not self._where.might_match(partial(self._file_bounds, file)):
             return None, []
         return self._describe(index, self._source.prepare(file))

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from gpuanom.core.stopping import raise_if_stopped, stoppable_map
 from gpuanom.core.storage import Location
-from gpuanom.core.threads import in_callers_context, parallel_map, thread_count, thread_limit
+from gpuanom.core.threads import parallel_map, thread_count, thread_limit
 from gpuanom.device import gpu_count
 from gpuanom.errors import InputError
 from gpuanom.inputs import MatrixRows, Rows
@@ -33,6 +34,7 @@ _requested_threads: ContextVar[int | None] = ContextVar("requested_threads", def
 
 def heartbeat(rows: int) -> None:
     """Report a long task's progress, and raise if the job has stopped."""
+    raise_if_stopped()
     _heartbeat.get()(rows)
 
 
@@ -102,8 +104,6 @@ class Executor:
 
         def run_one(index: int) -> None:
             def beat(rows: int) -> None:
-                if stopped.is_set():
-                    raise CancelledError
                 with lock:
                     on_rows(index, rows)
 
@@ -122,15 +122,8 @@ class Executor:
                 _heartbeat.reset(heartbeat_token)
                 _background.reset(background_token)
 
-        # This thread only waits. A Ctrl-C just after it took a lock would leave that lock held, and hang the job.
-        with ThreadPoolExecutor(_BACKGROUND_THREADS) as background, ThreadPoolExecutor(1) as runner:
-            try:
-                tasks = runner.submit(in_callers_context(partial(parallel_map, run_one, range(len(items)))))
-                while not tasks.done():  # Once Polars is imported, Ctrl-C does not end a wait without a timeout.
-                    wait([tasks], timeout=0.1)
-                tasks.result()
-            finally:
-                stopped.set()
+        with ThreadPoolExecutor(_BACKGROUND_THREADS) as background:
+            stoppable_map(partial(parallel_map, run_one), [range(len(items))], 1, stopped)
         for future in last_steps:
             future.result()
 
