@@ -13,7 +13,7 @@ demo: $(VENV)/.has-demo $(VENV)/.compiled
 	$(BIN)/gpuanom demo
 
 test: $(VENV)/.has-test $(VENV)/.compiled
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ BUILDS = ROOT / ".pytest_cache" / "emulator"
 
 
 def build(source, command, name, check=lambda: None):
-    """Compile `source`, which `command` reads from stdin, unless an earlier run has. `check` runs before a new build."""
+    """Give `source` to the compiler on stdin, unless an earlier run has. `check` runs before a new build."""
     result = BUILDS / hashlib.sha256(repr((source, command)).encode()).hexdigest()[:24] / name
     if not result.exists():
         check()

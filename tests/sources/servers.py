@@ -19,7 +19,7 @@ class FaultyS3:
     """`fault(method, url)` returns None to serve a request, an HTTP status, "drop", or "lose the reply"."""
 
     def __init__(self):
-        self._s3 = moto.DomainDispatcherApplication(moto.create_backend_app)
+        self._s3 = moto.create_backend_app("s3")
         self.fault, self.url = lambda method, url: None, None
 
     @property
