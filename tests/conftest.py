@@ -13,9 +13,6 @@ if sys.platform == "linux" and emulator.visible_driver() != "real":
 
 from gpuanom.device import choice, choose_device, gpu_count, kernels
 
-# A shell starts a background job with Ctrl-C ignored, and the programs that the tests start would inherit that.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -28,6 +25,11 @@ needs_emulator = pytest.mark.skipif(not IS_EMULATED, reason="needs the emulated 
 
 def needs_hardware(test):
     return needs_gpu(pytest.mark.skipif(IS_EMULATED, reason="needs a real GPU")(test))
+
+
+def pytest_configure():
+    """A shell starts a background job with Ctrl-C ignored, and the programs that the tests start would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,4 +1,6 @@
+import os
 import pickle
+import time
 
 import dask
 import dask.array as da
@@ -12,7 +14,9 @@ from hypothesis import strategies as st
 
 import gpuanom
 from gpuanom import IsolationForest
+from gpuanom.device import CPU
 from gpuanom.inputs.dask import collections, quantile
+from gpuanom.inputs.dask.tasks import Workers
 from gpuanom.model.catalog import DETECTORS, detector_class
 from tests.conftest import needs_gpu
 
@@ -67,7 +71,21 @@ def test_on_worker_processes(name, client):
     pd.testing.assert_series_equal(lazy.anomaly_score(COLLECTIONS["frame"]()).compute(), eager.anomaly_score(FRAME))
     if hasattr(lazy, "novelty"):
         np.testing.assert_allclose(lazy.training_scores_, eager.training_scores_, rtol=1e-9)
-        assert len({task["worker"] for task in stream.data if "run_range" in str(task["key"])}) == 2
+        assert sum("run_range" in str(task["key"]) for task in stream.data) > 1
+
+
+def meet_another_worker(folder, start, stop, device):
+    (folder / str(os.getpid())).touch()
+    deadline = time.monotonic() + 20
+    while len(os.listdir(folder)) < 2 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return (np.arange(start, stop),)
+
+
+def test_a_fits_queries_reach_every_worker(client, tmp_path):
+    """The tasks wait for each other, since Dask may leave very short ones on one worker."""
+    (positions,) = Workers(client).spread(meet_another_worker, tmp_path, 8000, CPU, "cpu")
+    assert positions.tolist() == list(range(8000)) and len(os.listdir(tmp_path)) == 2
 
 
 def test_fitting_moves_only_sampled_rows(monkeypatch):
