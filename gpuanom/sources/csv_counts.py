@@ -56,8 +56,10 @@ class TextCounts:
             return numbers
         self.first = self.first or values[0].as_py()
         self.values += len(values)
+        widths = pc.binary_length(values).to_numpy()
+        self.widths |= {int(widths.min()), int(widths.max())}
         if numbers is not None:
-            self._add_numbers(values)
+            self._add_numbers(values, numbers.drop_null().to_numpy())
         else:  # Patterns are slow, and text mostly repeats.
             distinct, repeats = pc.value_counts(values).flatten()
             self._add_text(distinct, repeats.to_numpy())
@@ -73,12 +75,15 @@ class TextCounts:
             self.markers.update(missing.filter(pc.is_in(missing, _MARKERS)).to_pylist())
         return values
 
-    def _add_numbers(self, values: pa.Array) -> None:
+    def _add_numbers(self, values: pa.Array, numbers: np.ndarray) -> None:
+        is_whole = np.floor(numbers) == numbers  # Only these can be integers or codes.
+        whole = values if is_whole.all() else values.take(np.flatnonzero(is_whole))
         for key, convert in self._readings.items():
-            if key != "boolean":
-                self.fits[key] += len(values) - (0 if key == "float" else convert(values).null_count)
+            tried = whole if key == "integer" else values
+            if key != "boolean" and len(tried):
+                self.fits[key] += len(tried) - (0 if key == "float" else convert(tried).null_count)
         self.like_numbers += len(values)
-        self.codes += int(self._are_codes(values).sum())
+        self.codes += int(_are_codes(whole).sum()) if len(whole) else 0
         self.numbers, self.non_iso = _joined(self.numbers, values), self.non_iso or values[0].as_py()
 
     def _add_text(self, distinct: pa.Array, repeats: np.ndarray) -> None:
@@ -92,7 +97,7 @@ class TextCounts:
         self.like_numbers += rows_where(is_number)
         if not self.first_unreadable and len(others := distinct.filter(values_as.floats(distinct).is_null())):
             self.first_unreadable = others[0].as_py()
-        self.codes += int(repeats[self._are_codes(distinct)].sum())
+        self.codes += int(repeats[_are_codes(distinct)].sum())
         self.numbers = _joined(self.numbers, distinct.filter(is_number))
         self.words = _joined(self.words, distinct.filter(pc.invert(is_number)))
         if not self.non_iso:
@@ -101,12 +106,12 @@ class TextCounts:
         if self._has_times:
             self.offsets.update(pc.struct_field(pc.extract_regex(distinct, _OFFSET), 0).fill_null("").unique().tolist())
 
-    def _are_codes(self, values: pa.Array) -> np.ndarray:
-        widths = pc.binary_length(values).to_numpy()
-        self.widths |= {int(widths.min()), int(widths.max())}
-        is_padded = pc.starts_with(values, "0").to_numpy(zero_copy_only=False) & (widths > 1)
-        is_digits = pc.ascii_is_decimal(values).to_numpy(zero_copy_only=False)
-        return is_digits & (is_padded | (widths >= _FEWEST_CODE_DIGITS))
+
+def _are_codes(values: pa.Array) -> np.ndarray:
+    widths = pc.binary_length(values).to_numpy()
+    is_padded = pc.starts_with(values, "0").to_numpy(zero_copy_only=False) & (widths > 1)
+    is_digits = pc.ascii_is_decimal(values).to_numpy(zero_copy_only=False)
+    return is_digits & (is_padded | (widths >= _FEWEST_CODE_DIGITS))
 
 
 def _joined(distinct: pa.Array, values: pa.Array) -> pa.Array:

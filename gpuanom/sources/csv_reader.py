@@ -100,12 +100,9 @@ class CsvReader:
         return None
 
     def _sniff(self, options: dict[str, object]) -> Dialect:
-        import duckdb
-
-        try:
-            found = self._sniff_once(options)
-        except duckdb.InvalidInputException:
-            found = None
+        found = self._sniff_strictly(options | {"escape": '"'})  # Trying every escape takes twice as long.
+        if found is None or self._storage.seen.has_backslashes:
+            found = self._sniff_strictly(options)
         # A malformed line makes DuckDB give up, or take whole lines for values. The strict read will name that line.
         for tolerance in ({"ignore_errors": True}, {"ignore_errors": True, "null_padding": True}):
             if found is None or len(found.types) == 1:
@@ -118,6 +115,14 @@ class CsvReader:
             if len(unquoted.types) > 1 and has_whole_names and unquoted.options["skip"] == found.options["skip"]:
                 return unquoted
         return found
+
+    def _sniff_strictly(self, options: dict[str, object]) -> Dialect | None:
+        import duckdb
+
+        try:
+            return self._sniff_once(options)
+        except duckdb.InvalidInputException:
+            return None
 
     def _sniff_once(self, options: dict[str, object]) -> Dialect:
         # Left to itself, DuckDB drops rows that start with #, and joins all the rows between two apostrophes.
@@ -215,6 +220,7 @@ class _Seen:
 
     failures: list[InputError] = field(default_factory=list)  # DuckDB would replace them with errors of its own
     has_quotes: bool = False
+    has_backslashes: bool = False
     line_bytes: int = 1  # on average, at the start of the file
 
 
@@ -285,6 +291,7 @@ class _Text(io.RawIOBase):
         self._seen.has_quotes = (
             self._seen.has_quotes or data.find(b'"', 0 if self._position else _second_line(data)) >= 0
         )
+        self._seen.has_backslashes = self._seen.has_backslashes or b"\\" in data
         self._position += len(data)
         return data
 
