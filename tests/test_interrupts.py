@@ -9,7 +9,9 @@ import time
 import numpy as np
 import pytest
 
+import gpuanom
 from gpuanom.core.stopping import raise_if_stopped, stoppable_map
+from gpuanom.errors import InputError
 from gpuanom.model.keys import KeyIndex
 from gpuanom.neighbors.clusters.hierarchy import build_hierarchy
 from gpuanom.sources import csv_reader
@@ -62,6 +64,19 @@ def test_ctrl_c_ends_the_check_of_a_csv_file_at_its_next_block(name, encode, tmp
     with pytest.raises(KeyboardInterrupt):
         open_dataset(tmp_path)
     assert len(blocks) == 30
+
+
+def test_no_csv_file_is_read_on_the_thread_that_ctrl_c_interrupts(tmp_path, monkeypatch):
+    """DuckDB would report the interrupt as a fault in the file."""
+    threads, read = set(), csv_reader._Text.read
+    monkeypatch.setattr(csv_reader._Text, "read", lambda *own: threads.add(threading.get_ident()) or read(*own))
+    (tmp_path / "a.csv").write_text("code,load,size\n" + "007,1.5,2\nA1,2.5,3\n" * 50)
+    (tmp_path / "b.csv").write_text("code,load,size\n" + "007,1.5,2\nA1,2.5,many\nA1,2.5,few\n" * 50)
+    model = gpuanom.fit(tmp_path / "a.csv", threads=1)
+    gpuanom.score(tmp_path / "a.csv", tmp_path / "out", model=model, threads=1)
+    with pytest.raises(InputError, match="'size' holds the text"):
+        gpuanom.score(tmp_path / "b.csv", tmp_path / "refused", model=model, threads=1)
+    assert threads and threading.get_ident() not in threads
 
 
 def test_a_failure_stops_the_other_calls_and_is_the_error_that_is_raised():

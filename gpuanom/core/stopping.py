@@ -1,9 +1,10 @@
-"""Long work that ends soon after Ctrl-C, or after another part of it has failed."""
+"""Long work that ends soon after Ctrl-C, or once its caller has met an error."""
 
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
+from functools import wraps
 
 from gpuanom.core.threads import in_callers_context
 
@@ -36,6 +37,16 @@ def stoppable_map[T, R](
             return list(map(_result, [pool.submit(call, item) for item in items]))
         finally:
             stopped.set()
+
+
+def stoppable[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """`function`, run as the one call of a `stoppable_map`."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        return stoppable_map(lambda _: function(*arguments, **keywords), [None], 1)[0]
+
+    return call
 
 
 def _result[R](future: Future[R]) -> R:

@@ -24,6 +24,7 @@ _NUMBER_TESTS = (
     pa.types.is_duration,
     pa.types.is_boolean,
 )
+UTC_NAMES = "UTC", "Etc/UTC", "GMT", "Etc/GMT"
 _VIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 _TEXT_IDS = {pa.string().id, pa.large_string().id}
 _TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -37,6 +38,11 @@ def stored_type(kind: pa.DataType) -> pa.DataType:
 
 def is_text(kind: pa.DataType) -> bool:
     return stored_type(kind).id in _TEXT_IDS
+
+
+def is_nested(kind: pa.DataType) -> bool:
+    """Whether each value has several parts, also inside an extension type such as pandas' intervals."""
+    return bool(pa.types.is_nested(getattr(kind := stored_type(kind), "storage_type", kind)))
 
 
 def is_number(kind: pa.DataType) -> bool:

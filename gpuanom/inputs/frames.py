@@ -58,11 +58,19 @@ def arrow_column(series: nw.Series) -> pa.Array | pa.ChunkedArray:
     if is_arrow and is_number(native.type) and len(native) >= _FEWEST_CHUNK_ROWS * native.num_chunks > 0:
         return native
     try:
-        column = in_one_chunk(native) if is_arrow else series.to_arrow()
+        column = in_one_chunk(native) if is_arrow else with_bands_as_text(series).to_arrow()
     except (pa.ArrowException, TypeError) as error:
         raise _not_numeric(series.name, "mixed or unsupported values") from error
     frequency = period_frequency(pa.field("", column.type))
     return period_starts(column, frequency) if frequency else column
+
+
+def with_bands_as_text(series: nw.Series) -> nw.Series:
+    """`pandas.cut` gives categories that are intervals, which Arrow can neither compare nor store."""
+    native = series.to_native()
+    if series.implementation.is_pandas() and native.dtype == "category" and native.cat.categories.dtype == "interval":
+        return nw.from_native(native.cat.rename_categories(str), series_only=True)
+    return series
 
 
 def _number_column(series: nw.Series) -> pa.Array | pa.ChunkedArray:

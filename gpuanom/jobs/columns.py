@@ -7,14 +7,15 @@ from functools import partial
 import pyarrow as pa
 
 from gpuanom.core.names import as_names, matching
+from gpuanom.core.stopping import stoppable
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text
 from gpuanom.jobs.executors.threads import Executor
 from gpuanom.jobs.sample import sample_rows
 from gpuanom.model.clocks import is_offset
 from gpuanom.model.columns import Columns
-from gpuanom.model.fields import as_numbers, leaves
-from gpuanom.model.fitted_types import in_fitted_types
+from gpuanom.model.fields import Field, as_numbers, columns_of, leaves, read_fields
+from gpuanom.model.fitted_types import FittedTypes
 from gpuanom.model.group_keys import TIME_KEY, GroupKey
 from gpuanom.model.options import FitOptions
 from gpuanom.model.roles import HEAD_ROWS, Choice, is_scored
@@ -60,7 +61,8 @@ def read_sample(
     if choice.width:
         reader, size = Reader.of(dataset, choice.inputs, carried), (size_for or options.sample_size)(choice.width)
         chunks, table, files = sample_rows(dataset, reader, size, options.seed, executor)
-        sample = Sample(chunks, table, choice.settle(chunks, files), choice.roles, choice.keys)
+        columns, typed = choice.settle(chunks, files)
+        sample = Sample(typed, table, columns, choice.roles, choice.keys)
     if sample and sample.columns.features:
         _require_numbers(dataset, sample.columns)
         return sample
@@ -73,7 +75,7 @@ def read_sample(
 def find_columns(dataset: Dataset, model: TableModel) -> tuple[list[str], dict[str, str]]:
     """The dataset's spellings of `model.inputs`, and the role of each of its columns."""
     inputs = [dataset.match(name, "The model") for name in model.inputs]
-    _require_present(dataset, inputs)
+    _require_present(dataset, model.input_fields)
     dataset.require_clear([dataset.match(own.path[0], "The model") for own in model.columns.numbers], _REMEDY)
     _require_numbers(dataset, model.columns)
     _require_spelled_folders(dataset, model.columns)
@@ -91,15 +93,13 @@ def _require_spelled_folders(dataset: Dataset, columns: Columns) -> None:
             spellings.require_kept_in_folders(pa.array(names, column.type))
 
 
+@stoppable
 def require_spelled_files(dataset: Dataset, saved: TableModel) -> None:
     """A CSV file has no types, so a number in place of a saved model's text arrives as text."""
     for spellings in () if dataset.source.stores_types else spellings_in(saved.columns.schema):
         reader = Reader.of(dataset, [dataset.match(spellings.label.path[0], "The model")])
-        for piece in dataset.row_groups:
-            try:
-                spellings.require_kept_in_file(batch.features[0] for batch in reader.batches([piece]))
-            except InputError as error:
-                raise InputError(f"{piece.file.location}: {error}") from error
+        for piece in dataset.row_groups if is_text(saved.columns.schema.field(spellings.label.path[0]).type) else ():
+            spellings.require_kept_in_file((own.features[0] for own in reader.batches([piece])), piece.file.location)
 
 
 def needs_of(model: TableModel | FitOptions) -> Needs:
@@ -122,22 +122,28 @@ def feature_names(dataset: Dataset, model: TableModel) -> list[str]:
 
 
 def _set_aside(dataset: Dataset) -> dict[str, str]:
-    """The columns that are not scored unless they are chosen, for a reason that only the files show."""
+    """The fields that are not scored unless they are chosen, for a reason that only the files show."""
     layouts, reasons = {piece.layout for piece in dataset.row_groups}, {}
-    for name, column in dataset.columns.items():
-        kinds = {layout.type_of(name) for layout in layouts} - {pa.null()}
+    for field, kind in leaves(schema_of(dataset)):
+        column = dataset.columns[field.path[0]]
+        kinds = {layout.type_of(*field.path) for layout in layouts} - {pa.null()}
+        # A number that a file lacks or holds as text stops the job, unless its whole struct is new.
+        is_needed = any(map(is_number, kinds - {None})) and (
+            column.is_number or all(layout.type_of(column.name) is not None for layout in layouts)
+        )
         if column.is_partition or column.is_pandas_index:
-            reasons[name] = "a partition key" if column.is_partition else "a pandas index"
-        elif not column.is_number and None in kinds:
-            reasons[name] = "absent from some files"
-        elif not column.is_number and len(kinds) > 1 and is_text(column.type) and not all(map(is_text, kinds)):
-            reasons[name] = "of different types in different files"
+            reasons[field.name] = "a partition key" if column.is_partition else "a pandas index"
+        elif not is_needed and None in kinds:
+            reasons[field.name] = "absent from some files"
+        elif not is_needed and len(kinds) > 1 and is_text(kind) and not all(map(is_text, kinds)):
+            reasons[field.name] = "of different types in different files"
     return reasons
 
 
-def _read_head(dataset: Dataset, names: list[str]) -> list[pa.RecordBatch]:
-    _require_present(dataset, names)
-    reader, chunks, wanted = Reader.of(dataset, names, filtered=False), [], HEAD_ROWS
+@stoppable
+def _read_head(dataset: Dataset, fields: list[Field]) -> list[pa.RecordBatch]:
+    _require_present(dataset, fields)
+    reader, chunks, wanted = Reader.of(dataset, columns_of(fields), filtered=False), [], HEAD_ROWS
     for batch in reader.batches(dataset.row_groups):
         chunks.append(reader.chunk(batch).slice(0, wanted))
         if not (wanted := wanted - len(chunks[-1])):
@@ -145,34 +151,38 @@ def _read_head(dataset: Dataset, names: list[str]) -> list[pa.RecordBatch]:
     return chunks
 
 
-def _require_present(dataset: Dataset, names: Sequence[str]) -> None:
+def _require_present(dataset: Dataset, fields: Sequence[Field]) -> None:
+    paths = [(dataset.match(name, "The model"), *inner) for name, *inner in dict.fromkeys(own.path for own in fields)]
     for layout, piece in {piece.layout: piece for piece in reversed(dataset.row_groups)}.items():
-        for name in names:
-            if layout.type_of(name) is None and not dataset.columns[name].is_partition:
-                raise InputError(f"{piece.file.location} has no column {name!r}. {_REMEDY}")
+        for path in paths:
+            if layout.type_of(*path) is None and not dataset.columns[path[0]].is_partition:
+                raise InputError(f"{piece.file.location} has no column {'.'.join(path)!r}. {_REMEDY}")
 
 
 def _require_numbers(dataset: Dataset, columns: Columns) -> None:
     """Where a file stores a number feature in another type, read it now, so that a job stops before it starts."""
     layouts = {piece.layout for piece in dataset.row_groups}
-    booleans = {own.name for own in columns.schema if own.type == pa.bool_()}
+    booleans = {field.path for field, kind in leaves(columns.schema) if kind == pa.bool_()}
     for field in columns.numbers:
-        if field.name != field.path[0] or field.name in columns.from_text:
+        if field.position or field.name in columns.from_text:
             continue
-        name = dataset.match(field.name, "The model")
-        takes_times = not dataset.columns[name].is_number
-        kinds = {layout: layout.type_of(name) or dataset.columns[name].type for layout in layouts}
+        name, inner = dataset.match(field.path[0], "The model"), field.path[1:]
+        kinds = {layout: layout.type_of(name, *inner) or dataset.columns[name].type for layout in layouts}
+        takes_times = not any(is_number(kind) for kind in kinds.values() if kind != pa.null())
         doubtful = {own for own, kind in kinds.items() if not (is_number(kind) or (takes_times and is_moment(kind)))}
+        spelled = Field(".".join((name, *inner)), (name, *inner))
         for piece in dataset.row_groups if doubtful else ():
             if piece.layout in doubtful:
-                _require_numbers_in(dataset, piece, name, field.name in booleans)
+                _require_numbers_in(dataset, piece, spelled, field.path in booleans)
 
 
-def _require_numbers_in(dataset: Dataset, piece: Piece, name: str, was_boolean: bool) -> None:
-    fitted: dict[tuple[str, ...], pa.Field] = {(name,): pa.field(name, pa.bool_())} if was_boolean else {}
-    reader = Reader.of(dataset, [name], filtered=False)
+@stoppable
+def _require_numbers_in(dataset: Dataset, piece: Piece, field: Field, was_boolean: bool) -> None:
+    name = field.name
+    fitted = FittedTypes({field.path: pa.field(name, pa.bool_())} if was_boolean else {})
+    reader = Reader.of(dataset, field.path[:1], filtered=False)
     for batch in reader.batches([piece]):
-        values = in_fitted_types(reader.chunk(batch), fitted, ())[0]
+        (values,) = read_fields(fitted.applied(reader.chunk(batch)), [field])
         try:
             if is_moment(values.type) and values.null_count < len(values):
                 raise InputError(f"Column {name!r} holds {values.type}, where other files hold numbers.")

@@ -12,6 +12,7 @@ from gpuanom.errors import InputError
 from gpuanom.jobs.columns import Sample
 from gpuanom.jobs.executors.threads import Executor, heartbeat
 from gpuanom.model.columns import Columns
+from gpuanom.model.fields import columns_of
 from gpuanom.model.group_keys import GroupKey, nested_keys
 from gpuanom.model.group_sample import GroupSample, require_few_groups
 from gpuanom.sources.dask_frames import DaskFrameSource
@@ -40,7 +41,7 @@ def sample_groups(dataset: Dataset, sample: Sample, seed: int, executor: Executo
     if not numbers:
         raise InputError("`by` measures numbers against their group's, but no number column is scored.")
     _require_repeated_keys(dataset, sample)
-    names = list(dict.fromkeys(field.path[0] for field in (*numbers, *(key.field for key in group_keys))))
+    names = columns_of([*numbers, *(key.field for key in group_keys)])
     file_rows = np.array([rows or 0 for rows in dataset.file_rows])
     starts, key = np.cumsum(file_rows) - file_rows, keys(seed, _PRIORITIES, 0, 1)[0]
     work = _Pass(Reader.of(dataset, names), sample.columns, group_keys, starts, key)
@@ -56,10 +57,12 @@ def sample_groups(dataset: Dataset, sample: Sample, seed: int, executor: Executo
 
 def _sample_pieces(work: _Pass, pieces: list[Piece]) -> GroupSample:
     groups, batches = GroupSample(work.group_keys, len(work.columns.numbers)), work.reader.batches(pieces)
+    types = work.columns.fitted_types(work.group_keys)
     for batch in prefetched(batches) if thread_count() > 1 else batches:
         heartbeat(0)
         if len(batch.positions):
-            chunk, row_numbers = work.reader.chunk(batch), work.file_starts[batch.piece.file_index] + batch.ordinals
+            chunk = types.applied(work.reader.chunk(batch))
+            row_numbers = work.file_starts[batch.piece.file_index] + batch.ordinals
             groups.add(chunk, work.columns.number_matrix([chunk], CPU), row_numbers, work.seed)
     return groups
 

@@ -8,12 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_text
+from gpuanom.inputs.arrow import UTC_NAMES, is_text
 from gpuanom.model.fields import BLANK_PATTERN, matches
 
 _OFFSET = r"(:\d\d(?:\.\d+)?)\s?(Z|UTC|[+-]\d\d(?::?\d\d)?)$"
 _ZERO_OFFSET = r":\d\d(\.\d+)?\s?(Z|UTC|[+-]00(:?00)?)\s*$"
-_UTC_NAMES = "UTC", "Etc/UTC", "GMT", "Etc/GMT"
 _DAYLIGHT_SAVING = timedelta(hours=1)
 _FIRST_FEW = 16
 
@@ -34,7 +33,7 @@ def has_lost_its_clock(values: pa.Array, fitted_utc_share: float) -> bool:
     if is_text(values.type):
         return not fitted_utc_share and bool(pc.any(matches(values, _ZERO_OFFSET)).as_py())
     zone = getattr(values.type, "tz", None)
-    return fitted_utc_share < 1 if zone in _UTC_NAMES else zone == "+00:00" and not fitted_utc_share
+    return fitted_utc_share < 1 if zone in UTC_NAMES else zone == "+00:00" and not fitted_utc_share
 
 
 def on_clock(values: pa.Array, zone: str | None) -> pa.Array:
@@ -56,7 +55,7 @@ def on_clock(values: pa.Array, zone: str | None) -> pa.Array:
         instants = pc.if_else(pc.equal(clock, values), None, values).cast(pa.timestamp("us", zone))
     elif zone and getattr(values.type, "tz", None):
         instants = values.cast(pa.timestamp(values.type.unit, zone))
-        if not is_offset(zone) or values.type.tz in (zone, *_UTC_NAMES):
+        if not is_offset(zone) or values.type.tz in (zone, *UTC_NAMES):
             return instants
         written = pc.local_timestamp(values)
     else:

@@ -13,9 +13,11 @@ from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array
 from gpuanom.device import Device, pooled
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import fill_matrix, matrix_dtype
+from gpuanom.inputs.arrow import fill_matrix, is_nested, matrix_dtype
 from gpuanom.model.batch import MISSING_CODE, EncodedRows
 from gpuanom.model.fields import Field, as_numbers, read_fields
+from gpuanom.model.fitted_types import FittedTypes
+from gpuanom.model.group_keys import GroupKey
 from gpuanom.model.keys import MISSING_KEY, KeyIndex, keys_of, per_value
 
 MOST_LEVELS = 100_000
@@ -74,6 +76,9 @@ class Columns:
         singles = {column.name for column in self.schema if column.type == pa.float32()}
         return np.array([field.name in singles for field in self.numbers], bool)
 
+    def fitted_types(self, keys: Sequence[GroupKey]) -> FittedTypes:
+        return FittedTypes.of(self.schema, self.numbers, self.categories, keys)
+
     def encode(self, chunks: Sequence[pa.RecordBatch], device: Device, numbers: Array | None = None) -> EncodedRows:
         """The rows of all chunks, in `device`'s staging memory. A column's type may differ between chunks.
 
@@ -86,7 +91,7 @@ class Columns:
         for chunk in chunks if self.categories else ():
             own = slice(start, start := start + len(chunk))
             for index, values in enumerate(read_fields(chunk, self.categories)):
-                if pa.types.is_nested(values.type):
+                if is_nested(values.type):
                     raise InputError(f"Column {self.categories[index].name!r} holds {values.type}, not categories.")
                 codes[index, own] = self.levels[index].codes(values)
                 if (is_missing := codes[index, own] == MISSING_CODE).any():

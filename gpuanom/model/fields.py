@@ -1,6 +1,6 @@
 """The values that a model reads from a table: a column, a field of a struct, or one position of a list."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,10 @@ def leaves(schema: pa.Schema | pa.StructType, parent: tuple[str, ...] = ()) -> I
             yield from leaves(child.type, path)
         else:
             yield Field(".".join(path), path), stored_type(child.type)
+
+
+def columns_of(fields: Iterable[Field]) -> list[str]:
+    return list(dict.fromkeys(field.path[0] for field in fields))
 
 
 def is_number_list(kind: pa.DataType) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +12,17 @@ import pyarrow.compute as pc
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text, stored_type
-from gpuanom.model.fields import Field, as_text, matches, read_fields
+from gpuanom.inputs.uuids import UUID_PATTERN, uuids_as_bytes, uuids_as_text
+from gpuanom.model.fields import Field, as_text, leaves, matches, read_fields
+from gpuanom.model.group_keys import GroupKey
 from gpuanom.model.keys import spelling_of
 
 _LETTERS = {"t": "true", "f": "false"}  # as PostgreSQL writes booleans
 _WORDS = {own: letter for letter, word in _LETTERS.items() for own in (word, word.title(), word.upper())}
 # By the mark of fitted text that spells booleans: its own spellings, and what to put in place of the others.
 _BOOLEAN_TEXTS = {b"gpuanom.t_and_f": (_LETTERS, _WORDS), b"gpuanom.true_and_false": (_WORDS, _LETTERS)}
-_HOLDS_WHOLES = b"gpuanom.whole_numbers"
+_HOLDS_WHOLES, _HOLDS_DATES, _HOLDS_UPPER_UUIDS = b"gpuanom.whole_numbers", b"gpuanom.dates", b"gpuanom.upper_uuids"
+_MIDNIGHT = r"[ T]00:00:00(\.0+)?$"
 WHOLE_FLOAT = r"^(-?\d+)\.0$"  # as pandas writes integers beside a missing value
 _LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
@@ -26,7 +30,7 @@ _LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 def fitted_field(
     field: pa.Field, labels: Collection[Field], sample: Sequence[pa.RecordBatch], parent: tuple[str, ...] = ()
 ) -> pa.Field:
-    """A column as the model records it. Text that spells booleans or integers is marked, as its spelling may change."""
+    """A column as the model records it. Text that spells values of another type is marked, as it may become them."""
     path = (*parent, field.name)
     if pa.types.is_struct(field.type):
         return field.with_type(pa.struct([fitted_field(child, labels, sample, path) for child in field.type]))
@@ -37,12 +41,19 @@ def fitted_field(
         if filled and all(is_text(own.type) and not pc.is_in(as_text(own), allowed).false_count for own in filled):
             return field.with_metadata({mark: ""})
     texts = pa.chunked_array([as_text(own) for own in filled if is_text(own.type)], pa.large_string()).unique()
-    if matches(texts, r"^-?\d+$").true_count and not matches(texts, WHOLE_FLOAT).true_count:
+    has_numbers, has_dates = (any(test(own.type) for own in filled) for test in (is_number, pa.types.is_date))
+    if not (is_text(field.type) and (len(texts) or has_dates)):
+        return field
+    if has_numbers or (matches(texts, r"^-?\d+$").true_count and not matches(texts, WHOLE_FLOAT).true_count):
         return field.with_metadata({_HOLDS_WHOLES: ""})
+    if not matches(texts, rf"^\d{{4}}-\d\d-\d\d($|{_MIDNIGHT})").false_count:
+        return field.with_metadata({_HOLDS_DATES: ""})
+    if not matches(texts, UUID_PATTERN).false_count and pc.ascii_upper(texts).equals(texts):
+        return field.with_metadata({_HOLDS_UPPER_UUIDS: ""})
     return field
 
 
-def recorded_field(schema: pa.Schema, path: tuple[str, ...]) -> pa.Field:
+def _recorded_field(schema: pa.Schema, path: tuple[str, ...]) -> pa.Field:
     """What `fitted_field` gave for a column or a field of a struct, under the name that users see."""
     field = schema.field(path[0])
     for name in path[1:]:
@@ -50,20 +61,37 @@ def recorded_field(schema: pa.Schema, path: tuple[str, ...]) -> pa.Field:
     return field.with_name(".".join(path))
 
 
-def in_fitted_types(
-    chunk: pa.RecordBatch, fitted: Mapping[tuple[str, ...], pa.Field], clocks: Collection[str]
-) -> pa.RecordBatch:
+class FittedTypes(NamedTuple):
     """CSV, JSON, Dask and folder names turn dates, decimals and booleans into text, or back. This undoes that.
 
-    `fitted` is by path: a column, then the names of struct fields. Text in `clocks` that does not all convert is left
-    for the group's key to read.
+    The fitted rows go through it too, since their files may disagree with each other.
     """
-    for (name, *inner), field in fitted.items():
-        if (index := chunk.schema.get_field_index(name)) >= 0:
-            values = chunk.column(index)
-            if (converted := _converted_at(inner, values, field, field.name in clocks)) is not values:
-                chunk = chunk.set_column(index, name, converted)
-    return chunk
+
+    fields: Mapping[tuple[str, ...], pa.Field]  # by path: a column, then the names of struct fields
+    clocks: Collection[str] = ()  # If their text does not all convert, it is left for the group's key to read.
+
+    @classmethod
+    def of(
+        cls, schema: pa.Schema, numbers: Sequence[Field], categories: Sequence[Field], keys: Sequence[GroupKey]
+    ) -> Self:
+        """For the fields that would mean something else as text. A number feature parses its own."""
+        labels = {own.path for own in (*categories, *(key.field for key in keys))}
+        scored = {own.path for own in numbers}
+        fields = {
+            leaf.path: _recorded_field(schema, leaf.path)
+            for leaf, kind in leaves(schema)
+            if (leaf.path in labels or (leaf.path in scored and (kind == pa.bool_() or is_moment(kind))))
+            and not pa.types.is_nested(kind)
+        }
+        return cls(fields, [key.field.name for key in keys if key.time_part])
+
+    def applied(self, chunk: pa.RecordBatch) -> pa.RecordBatch:
+        for (name, *inner), field in self.fields.items():
+            if (index := chunk.schema.get_field_index(name)) >= 0:
+                values = chunk.column(index)
+                if (converted := _converted_at(inner, values, field, field.name in self.clocks)) is not values:
+                    chunk = chunk.set_column(index, name, converted)
+        return chunk
 
 
 def _converted_at(path: list[str], values: pa.Array, field: pa.Field, is_clock: bool) -> pa.Array:
@@ -86,11 +114,20 @@ def _converted(values: pa.Array, field: pa.Field, is_clock: bool) -> pa.Array:
             f"Column {field.name!r} held text when the model was fitted, and now holds times in UTC, which have lost "
             "their local clock. Fit and score on the same kind of file."
         )
+    marks = field.metadata or ()
     for mark, (_, replacements) in _BOOLEAN_TEXTS.items():
-        if mark in (field.metadata or ()) and (given == pa.bool_() or is_text(given)):
+        if mark in marks and (given == pa.bool_() or is_text(given)):
             return _respelled(values, partial(_replaced, replacements=replacements))
-    if is_text(given) and _HOLDS_WHOLES in (field.metadata or ()):
+    if is_text(given) and _HOLDS_WHOLES in marks:
         return _respelled(values, _without_zero_fractions)
+    if _HOLDS_DATES in marks and not is_clock and (is_text(given) or pa.types.is_timestamp(given)):
+        written = values if is_text(given) else pc.local_timestamp(values.cast(given))
+        return _respelled(written, _without_midnights)
+    if is_text(kind) and given == pa.uuid():
+        texts = uuids_as_text(values)
+        return pc.ascii_upper(texts) if _HOLDS_UPPER_UUIDS in marks else texts
+    if is_text(given) and kind == pa.uuid():
+        return _respelled(values, uuids_as_bytes)
     if is_text(kind) and pa.types.is_date(given):
         return values.cast(given).cast(kind)
     if is_text(given) and not is_text(kind) and not (is_clock and pa.types.is_timestamp(kind)):
@@ -109,6 +146,11 @@ def _respelled(values: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.A
 
 def _without_zero_fractions(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(texts, WHOLE_FLOAT, r"\1") if pc.ends_with(texts, ".0").true_count else texts
+
+
+def _without_midnights(texts: pa.Array) -> pa.Array:
+    has_times = (pc.max(pc.binary_length(texts)).as_py() or 0) > len("2024-01-31")
+    return pc.replace_substring_regex(texts, _MIDNIGHT, "") if has_times else texts
 
 
 def _replaced(values: pa.Array, replacements: dict[str, str]) -> pa.Array:

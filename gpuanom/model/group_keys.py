@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_moment, is_text, stored_type
+from gpuanom.inputs.arrow import is_moment, is_nested, is_text, stored_type
 from gpuanom.inputs.text import as_texts
 from gpuanom.model.clocks import has_lost_its_clock, on_clock, utc_share
 from gpuanom.model.fields import Field, as_text, leaves, read_fields
@@ -39,7 +39,7 @@ class GroupKey(NamedTuple):
 
     def values(self, chunk: pa.RecordBatch) -> pa.Array:
         (values,) = read_fields(chunk, [self.field])
-        if pa.types.is_nested(values.type):
+        if is_nested(values.type):
             raise InputError(f"`by` cannot group by {self.name}, which holds {values.type}.")
         if not self.time_part or values.null_count == len(values):
             return values

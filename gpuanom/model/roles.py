@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 from gpuanom.core.names import as_names, matching
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import InputError
-from gpuanom.inputs.arrow import is_moment, is_number, is_text, plain_numbers
+from gpuanom.inputs.arrow import is_moment, is_nested, is_number, is_text, plain_numbers
 from gpuanom.model import fields as readers
 from gpuanom.model.calendars import DATE_PATTERN, MONTH_PATTERN, is_calendar
 from gpuanom.model.columns import Columns, Levels
-from gpuanom.model.fields import Field, as_text, is_number_list, leaves, matches, read_fields
-from gpuanom.model.fitted_types import fitted_field
+from gpuanom.model.fields import Field, as_text, columns_of, is_number_list, leaves, matches, read_fields
+from gpuanom.model.fitted_types import FittedTypes, fitted_field
 from gpuanom.model.group_keys import parse_keys
 from gpuanom.model.keys import MISSING_KEY, keys_of
 from gpuanom.model.options import FitOptions
@@ -52,8 +52,8 @@ def describe_role(role: str) -> str:
 class Choice:
     """Decides each column's role in two steps: by its name, type and first rows, and then by the fitting sample.
 
-    `set_aside` gives the reason for columns that the source knows to be no data, such as partition keys.
-    `read_head` reads about `HEAD_ROWS` rows of some columns from the start of the table.
+    `set_aside` gives the reason for fields that the source knows to be no data, such as partition keys.
+    `read_head` reads about `HEAD_ROWS` rows of some fields' columns from the start of the table.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Choice:
         schema: pa.Schema,
         set_aside: Mapping[str, str],
         options: FitOptions,
-        read_head: Callable[[list[str]], list[pa.RecordBatch]],
+        read_head: Callable[[list[Field]], list[pa.RecordBatch]],
     ) -> None:
         self._leaves = {field.name: (field, kind) for field, kind in leaves(schema)}
         if len(self._leaves) < len(list(leaves(schema))):
@@ -73,9 +73,7 @@ class Choice:
             self._named(options.categorical, "categorical"),
         )
         self._forced = chosen | self._categorical
-        self.roles = {
-            name: set_aside.get(own.path[0]) or _by_type(own, kind) for name, (own, kind) in self._leaves.items()
-        }
+        self.roles = {name: set_aside.get(name) or _by_type(own, kind) for name, (own, kind) in self._leaves.items()}
         if options.columns is not None:
             self.roles = dict.fromkeys(self.roles, "not among the chosen columns")
         self.roles |= {key.field.name: GROUP_KEY for key in self.keys}
@@ -85,17 +83,16 @@ class Choice:
         self._widths: dict[str, int] = {}
         for name in self._forced & set(self._candidates):
             kind = self._leaves[name][1]
-            if pa.types.is_nested(kind) and (name in self._categorical or not is_number_list(kind)):
+            if is_nested(kind) and (name in self._categorical or not is_number_list(kind)):
                 raise InputError(f"Column {name!r} holds {kind}, which cannot be scored. Leave it out.")
         if self._candidates:
-            head = read_head(self.inputs)
+            head = read_head(self._read_fields)
             self.roles |= {name: role for name in self._candidates if (role := self._by_head(name, head))}
 
     @property
     def inputs(self) -> list[str]:
         """The table's columns that the sample must hold."""
-        fields = [self._leaves[name][0] for name in self._candidates] + [key.field for key in self.keys]
-        return list(dict.fromkeys(field.path[0] for field in fields))
+        return columns_of(self._read_fields)
 
     @property
     def width(self) -> int:
@@ -107,31 +104,35 @@ class Choice:
         """The lists of numbers that were left out only because they were not chosen."""
         return [name for name, role in self.roles.items() if role == _LIST]
 
-    def settle(self, sample: Sequence[pa.RecordBatch], files: np.ndarray) -> Columns:
-        """Finish `roles`, and give the features. `files` says which file each sampled row came from."""
+    def settle(self, sample: Sequence[pa.RecordBatch], files: np.ndarray) -> tuple[Columns, list[pa.RecordBatch]]:
+        """Finish `roles`, and give the features and the sample in their types. `files` holds each row's file."""
         names, self.keys = self._candidates, tuple(key.settled(sample) for key in self.keys)
         seen = {name: _Sampled(self._leaves[name][0], sample, files) for name in names}
         self.roles |= dict(zip(names, parallel_map(lambda name: self._by_sample(name, seen[name]), names), strict=True))
         # In order of name, so that the order of columns in the files cannot change a model.
         names = sorted(self._candidates, key=lambda name: (name.casefold(), name))
-        categories = [name for name in names if self.roles[name] == CATEGORY]
-        labels = [self._leaves[name][0] for name in categories] + [key.field for key in self.keys if not key.time_part]
-
-        def recorded(name: str) -> pa.Field:
-            own = dict.fromkeys(label for label in labels if label.path[0] == name)
-            return with_spellings(fitted_field(self._schema.field(name), own, sample), own, sample)
-
+        numbers = tuple(field for name in names if self.roles[name] != CATEGORY for field in self._fields(name))
+        categories = tuple(self._leaves[name][0] for name in names if self.roles[name] == CATEGORY)
+        labels: dict[str, list[Field]] = {name: [] for name in sorted(self.inputs)}
+        for label in dict.fromkeys([*categories, *(key.field for key in self.keys if not key.time_part)]):
+            labels[label.path[0]].append(label)
+        schema = pa.schema(fitted_field(self._schema.field(name), own, sample) for name, own in labels.items())
+        typed = list(map(FittedTypes.of(schema, numbers, categories, self.keys).applied, sample))
         return Columns(
-            tuple(field for name in names if self.roles[name] != CATEGORY for field in self._fields(name)),
-            tuple(self._leaves[name][0] for name in categories),
-            tuple(Levels.of(seen[name].keys) for name in categories),
+            numbers,
+            categories,
+            tuple(Levels.of(_Sampled(field, typed, files).keys) for field in categories),
             frozenset(name for name in names if self.roles[name] == TEXT_NUMBER),
-            pa.schema(map(recorded, sorted(self.inputs))),
-        )
+            pa.schema(with_spellings(field, labels[field.name], typed) for field in schema),
+        ), typed
 
     @property
     def _candidates(self) -> list[str]:
         return [name for name, role in self.roles.items() if is_scored(role)]
+
+    @property
+    def _read_fields(self) -> list[Field]:
+        return [self._leaves[name][0] for name in self._candidates] + [key.field for key in self.keys]
 
     def _named(self, patterns: str | Sequence[str] | None, option: str) -> set[str]:
         """A struct's name stands for all of its fields."""

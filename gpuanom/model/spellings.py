@@ -38,16 +38,22 @@ class Spellings(NamedTuple):
         (values,) = read_fields(chunk, [self.label])
         if not is_number(kind := stored_type(values.type)):
             return
-        is_unclear = np.isin(keys_of(values), self.keys)
+        if len(self.keys):
+            self._refuse(values, np.isin(keys_of(values), self.keys))
         if self.largest_whole >= (limit := _INEXACT.get(kind, np.inf)):
-            is_unclear |= np.abs(values.cast(kind).to_numpy(zero_copy_only=False)) >= limit
-        self._refuse(values, is_unclear)
+            is_rounded = np.abs(values.cast(kind).to_numpy(zero_copy_only=False)) >= limit
+            if is_rounded.any():
+                raise InputError(
+                    f"Column {self.label.name!r} holds {values[is_rounded.argmax()]}, a float that may stand for any "
+                    "of several whole numbers. Store the column as integers or text; pandas needs the type Int64 to "
+                    "hold a missing integer."
+                )
 
     def require_kept_in_folders(self, names: pa.Array) -> None:
         """A folder's name has no type. Unlike one odd text among a file's rows, a 7 there is no anomaly."""
         self._refuse(names, self._are_respelled(names))
 
-    def require_kept_in_file(self, batches: Iterable[pa.Array]) -> None:
+    def require_kept_in_file(self, batches: Iterable[pa.Array], file: object) -> None:
         """For a file without types, whose text a program may have rewritten as numbers."""
         examples, n_respelled, n_rows = pa.array([], pa.large_string()), 0, 0
         for values in batches if self.text_keys is not None else ():
@@ -61,7 +67,7 @@ class Spellings(NamedTuple):
             examples = examples if len(examples) else texts.filter(are_respelled)
             n_respelled, n_rows = n_respelled + counts.to_numpy()[are_respelled].sum(), n_rows + len(values)
         if n_respelled > max(1, _STRAY_SHARE * n_rows):
-            self._refuse(examples, np.ones(len(examples), bool))
+            self._refuse(examples, np.ones(len(examples), bool), f"{file}: ")
 
     def _are_fitted(self, texts: pa.Array) -> np.ndarray:
         """Which texts are among the fitted unusual spellings. Without a record of those, any may be."""
@@ -80,11 +86,12 @@ class Spellings(NamedTuple):
         are_respelled[are_numerals] |= (are_alike | are_rounded) & ~self._are_fitted(numerals)
         return are_respelled
 
-    def _refuse(self, values: pa.Array, is_unclear: np.ndarray) -> None:
+    def _refuse(self, values: pa.Array, is_unclear: np.ndarray, place: str = "") -> None:
         if is_unclear.any():
             raise InputError(
-                f"Column {self.label.name!r} holds {values[is_unclear.argmax()]}, which may stand for text that the "
-                "model was fitted on, as 7 may for 007 or 7.0. Store the column as the same text, or fit on numbers."
+                f"{place}Column {self.label.name!r} holds {values[is_unclear.argmax()]}, which may stand for text that "
+                "the model was fitted on, as 7 may for 007 or 7.0. Store the column as the same text, or fit on "
+                "numbers."
             )
 
 
@@ -131,6 +138,10 @@ def _spellings(label: Field, sample: Sequence[pa.RecordBatch]) -> Spellings:
     for own in chunks if len(keys) else ():
         if is_number(own.type):  # Those that were fitted as numbers too are values in their own right.
             keys = np.setdiff1d(keys, keys_of(own))
+    for own in chunks:
+        if pa.types.is_integer(kind := stored_type(own.type)) or pa.types.is_decimal(kind):
+            bounds = pc.min_max(own.cast(kind)).as_py().values()
+            largest_whole = max(largest_whole, *(abs(float(bound or 0)) for bound in bounds))
     return Spellings(label, keys, np.setdiff1d(keys, own_keys), largest_whole, text_keys)
 
 

@@ -24,12 +24,11 @@ from gpuanom.detector.estimator import PublicClass
 from gpuanom.device import CPU, Device, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, is_dask
-from gpuanom.inputs.arrow import is_moment
 from gpuanom.inputs.frames import as_frame, like_frame
 from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
-from gpuanom.model.fields import Field, leaves
-from gpuanom.model.fitted_types import in_fitted_types, recorded_field
+from gpuanom.model.fields import Field, columns_of
+from gpuanom.model.fitted_types import FittedTypes
 from gpuanom.model.frames import map_frame, map_gpu_frame, with_fitted_columns
 from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
@@ -116,10 +115,14 @@ class TableModel:
     def features(self) -> list[str]:
         return self.columns.features
 
+    @property
+    def input_fields(self) -> list[Field]:
+        return [*self.columns.numbers, *self._other_fields]
+
     @cached_property
     def inputs(self) -> list[str]:
         """The table's columns that the model reads."""
-        return _columns_of([*self.columns.numbers, *self._other_fields])
+        return columns_of(self.input_fields)
 
     @property
     def detectors(self) -> list[Detector]:
@@ -278,7 +281,7 @@ class TableModel:
         """The host's part of scoring: from Arrow columns that are named `inputs` to arrays. See `Columns.encode`."""
         for spellings, chunk in product(self._spellings, chunks):
             spellings.require_kept(chunk)
-        chunks = [in_fitted_types(chunk, self._fitted_types, self._clocks) for chunk in chunks]
+        chunks = list(map(self._fitted_types.applied, chunks))
         rows = self.columns.encode(chunks, device, numbers)
         rows.lookups = {stage.name: stage.look_up(chunks) for stage in self.stages if stage.fields}
         return rows
@@ -380,28 +383,15 @@ class TableModel:
     @cached_property
     def _other_inputs(self) -> list[str]:
         """The columns that are read for anything but a number feature."""
-        return _columns_of(self._other_fields)
-
-    @cached_property
-    def _clocks(self) -> list[str]:
-        """The fields whose hour, weekday or month is a group's key."""
-        return [key.field.name for key in self.groups.keys if key.time_part] if self.groups else []
+        return columns_of(self._other_fields)
 
     @cached_property
     def _spellings(self) -> list[Spellings]:
         return spellings_in(self.columns.schema)
 
     @cached_property
-    def _fitted_types(self) -> dict[tuple[str, ...], pa.Field]:
-        """The columns and struct fields that would mean something else as text. A number feature parses its own."""
-        schema, others = self.columns.schema, {field.path for field in self._other_fields}
-        numbers = {field.path for field in self.columns.numbers}
-        return {
-            leaf.path: recorded_field(schema, leaf.path)
-            for leaf, kind in leaves(schema)
-            if (leaf.path in others or (leaf.path in numbers and (kind == pa.bool_() or is_moment(kind))))
-            and not pa.types.is_nested(kind)
-        }
+    def _fitted_types(self) -> FittedTypes:
+        return self.columns.fitted_types(self.groups.keys if self.groups else ())
 
     def _score_records(self, rows: list[Record]) -> list[ScoredRow]:
         numbers, schema = plain_matrix(rows, self.columns), self.columns.schema
@@ -445,10 +435,6 @@ class TableModel:
     def _batch_rows(self, rows: EncodedRows, device: Device) -> int:
         """A GPU takes a batch whole; the CPU shares it among the threads that this call may use."""
         return max(1, -(-len(rows) // (thread_count() if device is CPU else 1)))
-
-
-def _columns_of(fields: Sequence[Field]) -> list[str]:
-    return list(dict.fromkeys(field.path[0] for field in fields))
 
 
 def _threshold_settings(scores: np.ndarray, contamination: float) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import stored_type
-from gpuanom.sources.literals import Literal, compare, is_text
+from gpuanom.sources.literals import ZONE, Literal, compare, is_text
 
 # Tests that hold for opposite rows, among the rows that have a value.
 OPPOSITE = {"equal": "not_equal", "less": "greater_equal", "greater": "less_equal", "like": "not_like"}
@@ -28,6 +28,11 @@ class Comparison:
     column: str
     test: str  # A key of OPPOSITE.
     value: Literal | None  # None tests for a missing value. For "like", this is a regular expression.
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the value, if it is a time, depends on the column's zone."""
+        return isinstance(self.value, str) and not ZONE.search(self.value)
 
     def mask(self, column_of: ColumnOf) -> pa.Array:
         return self._apply(self.test, column_of(self.column))

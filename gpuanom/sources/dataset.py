@@ -14,10 +14,10 @@ from gpuanom.core.names import match_name
 from gpuanom.core.stopping import raise_if_stopped, stoppable_map
 from gpuanom.core.threads import thread_count, thread_limit
 from gpuanom.errors import InputError, NoRowsError
-from gpuanom.inputs.arrow import is_number
+from gpuanom.sources.agreement import agree_on_field_names, agree_on_zones, forget_types_without_values
 from gpuanom.sources.listing import Inputs, Listing, Request, Snapshot, SourceFile
 from gpuanom.sources.registry import open_source
-from gpuanom.sources.schema import Column, Layout, common_type, pandas_index, unify
+from gpuanom.sources.schema import Column, Layout, pandas_index, unify
 from gpuanom.sources.source import Needs, Piece, RowGroup, Source
 from gpuanom.sources.where import Condition, parse_where
 
@@ -74,15 +74,19 @@ def open_dataset(
     file_rows, pieces = planner.plan(listing.files)
     if planner.overridden_keys and None in file_rows:  # Those keys may have ruled out files that hold matching rows.
         file_rows, pieces = planner.plan(listing.files)
+    clocks = [*needs.clocks, *(own.column for own in (condition.comparisons() if condition else ()) if own.is_local)]
+    if source.stores_types and agree_on_zones(planner.layouts, clocks) and condition:  # Its times have moved.
+        file_rows, pieces = planner.plan(listing.files)
     pieces = planner.reconciled(pieces, needs)
     row_groups = list(chain.from_iterable(pieces))
     if not row_groups:
         what = f"No row matches `where` {where!r} in" if where else "There are no rows in"
         raise NoRowsError(f"{what} {', '.join(map(str, listing.inputs))}.")
-    columns = unify(Counter(own[0].layout for own in pieces))
-    for name, column in columns.items():
-        if column.is_mixed:
-            columns[name] = _ignoring_empty_numbers(source, column, row_groups)
+    layouts = Counter(own[0].layout for own in pieces)
+    if source.stores_types and len(layouts) > 1:  # Otherwise the source has chosen the types, or they agree.
+        agree_on_field_names(layouts)
+        forget_types_without_values(source, row_groups)
+    columns = unify(layouts)
     by_folded_name = {name.casefold(): name for name in columns}
     for key, column in keys.items():
         name = by_folded_name.get(key.casefold(), key)  # some writers store the key in the files as well
@@ -126,6 +130,11 @@ class _Planner:
         self._keys = {key.casefold(): column for key, column in keys.items()}
         self._layouts: dict[tuple[bytes, frozenset[str]], Layout] = {}
         self.overridden_keys: set[str] = set()
+
+    @property
+    def layouts(self) -> Collection[Layout]:
+        """Those of all files that have been opened, even if `where` keeps none of their rows."""
+        return self._layouts.values()
 
     def plan(self, files: Sequence[SourceFile]) -> tuple[Sequence[int | None], Sequence[list[Piece]]]:
         """Each file's number of rows, and its row groups that `where` may match."""
@@ -193,7 +202,8 @@ class _Planner:
         matches = [stored for stored in layout.schema.names if stored.casefold() == name.casefold()]
         if not matches:
             return self._partition_bounds(file, name)
-        return group.bounds(matches[0]) if len(matches) == 1 and matches[0] not in layout.periods else None
+        bounds = group.bounds(matches[0]) if len(matches) == 1 and matches[0] not in layout.periods else None
+        return None if bounds is None else layout.plain(matches[0], bounds)
 
 
 def _is_only(bounds: pa.Array | None, text: str | None) -> bool:
@@ -204,20 +214,3 @@ def _is_only(bounds: pa.Array | None, text: str | None) -> bool:
         return bool(pa.array([text, text]).cast(bounds.type).equals(bounds))
     except pa.ArrowException:
         return False
-
-
-def _ignoring_empty_numbers(source: Source, column: Column, row_groups: list[Piece]) -> Column:
-    """`column` as text, or whatever else it holds, if it is numeric only in files where it is all null."""
-    kinds = {layout: layout.type_of(column.name) or pa.null() for layout in {piece.layout for piece in row_groups}}
-    others = {kind for kind in kinds.values() if not is_number(kind)}
-    numeric = (piece for piece in row_groups if kinds[piece.layout] not in (pa.null(), *others))
-    if others and all(_is_all_null(source, piece, column.name) for piece in numeric):
-        return replace(column, type=common_type(others), is_number=False)
-    return column
-
-
-def _is_all_null(source: Source, piece: Piece, name: str) -> bool:
-    """Writers give a column without values whatever type they like, text included."""
-    stored = piece.layout.spelling[name]
-    batches = source.read(piece, [stored], batch_rows=1 << 16, categories=(), use_threads=False)
-    return all(columns[stored].null_count == len(positions) for positions, columns in batches)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from gpuanom.core.storage import Info, Location
 from gpuanom.core.threads import parallel_map
 from gpuanom.errors import InputError
-from gpuanom.inputs.frames import as_frame
+from gpuanom.inputs.frames import as_frame, with_bands_as_text
 from gpuanom.inputs.views import in_one_chunk
 from gpuanom.sources.listing import Listing, Request, SourceFile
 from gpuanom.sources.source import BATCH_BYTES, Piece, RowGroup, Rows, Source
@@ -82,7 +82,10 @@ def arrow_table(data: object, keep_index: bool = True) -> pa.Table | None:
         return None
     try:
         if frame.implementation.is_pandas():
-            return pa.Table.from_pandas(frame.to_native().rename(columns=str), preserve_index=keep_index and None)
+            native = frame.to_native().rename(columns=str)
+            for index in np.flatnonzero(native.dtypes == "category"):
+                native.isetitem(index, with_bands_as_text(frame[:, int(index)]).to_native().array)
+            return pa.Table.from_pandas(native, preserve_index=keep_index and None)
         return pa.table({str(series.name): series.to_arrow() for series in frame.iter_columns()})
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         cause = "; ".join(map(str, error.args[::-1]))

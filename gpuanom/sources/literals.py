@@ -20,7 +20,7 @@ _OPERATORS |= {"greater": operator.gt, "greater_equal": operator.ge}
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _LARGEST_EXPONENT = 400  # Beyond any column's range. An exact fraction of 1e999999999 would fill the memory.
 _FRACTION_OF_A_SECOND = re.compile(r"(?<=:\d\d:\d\d)\.\d+")
-_ZONE = re.compile(r"(?<=\d)[ T]\d\d.*(Z|[+-]\d\d(:?\d\d)?)$")
+ZONE = re.compile(r"(?<=\d)[ T]\d\d.*(Z|[+-]\d\d(:?\d\d)?)$")
 
 
 def compare(values: pa.Array, test: str, literal: Literal) -> pa.Array:
@@ -98,7 +98,7 @@ def _seconds(literal: Literal, kind: pa.DataType) -> Fraction:
         raise ValueError("a date or time needs quotes")
     fraction, zone = _FRACTION_OF_A_SECOND.search(literal), getattr(kind, "tz", None)
     text = "1970-01-01 " * pa.types.is_time(kind) + _FRACTION_OF_A_SECOND.sub("", literal)
-    if _ZONE.search(text):
+    if ZONE.search(text):
         if not zone:
             raise ValueError("the column has no time zone")
         moment = pa.scalar(text).cast(pa.timestamp("s", "UTC"))

@@ -13,6 +13,7 @@ from gpuanom.device import pooled
 from gpuanom.inputs.arrow import is_moment, is_text
 from gpuanom.sources.listing import Listing, Request, SourceFile
 from gpuanom.sources.parquet_file import Handle, RemoteFile, open_file, parquet_reader
+from gpuanom.sources.schema import IN_UTC
 from gpuanom.sources.source import BATCH_BYTES, Piece, RowGroup, Rows, Source
 
 # A larger piece is streamed through buffers. A smaller one is fetched whole, which is quicker on object storage.
@@ -47,6 +48,8 @@ class ParquetSource(Source):
         with open_file(file) as handle:
             parquet = parquet_reader(file, handle)
             schema, footer, paths = parquet.schema_arrow, parquet.metadata, parquet.reader.column_paths
+        if b"org.apache.spark.version" in (footer.metadata or ()):
+            schema = _with_instants_marked(schema, footer.schema)
         groups, first_row = [], 0
         for group in map(footer.row_group, range(footer.num_row_groups)):
             groups.append(RowGroup(first_row, group.num_rows, partial(_bounds, schema, paths, group)))
@@ -115,6 +118,13 @@ class ParquetSource(Source):
                     rows = min(most_rows, _rows_that_fit(len(records), decoded_bytes))
                     parquet.reader.set_batch_size(rows)
                 yield records
+
+
+def _with_instants_marked(schema: pa.Schema, stored: pq.ParquetSchema) -> pa.Schema:
+    """Spark's INT96 timestamps are instants in UTC, to which Arrow gives no zone."""
+    instants = {column.path for column in map(stored.column, range(len(stored))) if column.physical_type == "INT96"}
+    fields = [own.with_metadata((own.metadata or {}) | {IN_UTC: ""}) if own.name in instants else own for own in schema]
+    return pa.schema(fields, schema.metadata)
 
 
 def _counting(start: int, count: int) -> np.ndarray:

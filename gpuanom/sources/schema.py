@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,10 +10,15 @@ import pyarrow as pa
 
 from gpuanom.inputs.arrow import is_number, plain_numbers, stored_type
 from gpuanom.inputs.periods import period_frequency, period_starts
+from gpuanom.inputs.uuids import uuids_as_text
 from gpuanom.inputs.views import type_without_views, without_views
+from gpuanom.sources.projection import stored_index
 
 _DIGITS_OF_A_DOUBLE = 15
 DOUBT = b"gpuanom.doubt"  # in a field's metadata: why a column that looks like numbers is given as text
+IN_UTC = b"gpuanom.in_utc"  # in a field's metadata: its times have no zone, but their writer meant UTC
+
+type Path = tuple[str, ...]  # a column, then the names of struct fields
 
 
 @dataclass(eq=False)
@@ -32,6 +37,7 @@ class Layout:
         periods = {stored.name: frequency for stored in schema if (frequency := period_frequency(stored))}
         kinds = {stored.name: type_without_views(stored.type) for stored in schema}
         kinds |= {name: period_starts(pa.array([], pa.int64()), frequency).type for name, frequency in periods.items()}
+        kinds |= {own.name: pa.timestamp(own.type.unit, "UTC") for own in schema if IN_UTC in (own.metadata or ())}
         converted = frozenset(stored.name for stored in schema if kinds[stored.name] != stored.type)
         doubts = {stored.name: stored.metadata[DOUBT].decode() for stored in schema if DOUBT in (stored.metadata or ())}
         return cls(pa.schema(kinds), pandas_index(schema), periods, converted, doubts)
@@ -43,15 +49,57 @@ class Layout:
         return {name: kind for name, kind in kinds if not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind))}
 
     def plain(self, stored_name: str, values: pa.Array) -> pa.Array:
-        """A column as a source read it, with periods as timestamps and without view types."""
+        """A column as a source read it, with periods as timestamps, without views, and after `change_fields`."""
         if stored_name not in self.converted:
             return values
-        if stored_name in self.periods:
-            return period_starts(values, self.periods[stored_name])
-        return without_views(values)
+        frequency = self.periods.get(stored_name)
+        values = period_starts(values, frequency) if frequency else without_views(values)
+        return _relabelled(values, self.schema.field(stored_name).type)
 
-    def type_of(self, name: str) -> pa.DataType | None:
-        return self.schema.field(self.spelling[name]).type if name in self.spelling else None
+    def fields(self) -> Iterator[tuple[Path, pa.Field]]:
+        """The columns, and the fields of their structs."""
+        return _fields_in(self.schema, ())
+
+    def change_fields(self, change: Callable[[Path, pa.Field], pa.Field]) -> None:
+        """`change` may rename a struct's field, give times another zone, or give an empty field the null type."""
+
+        def changed(own: pa.Field, parent: Path) -> pa.Field:
+            path = (*parent, own.name)
+            if pa.types.is_struct(own.type):
+                own = own.with_type(pa.struct([changed(child, path) for child in own.type]))
+            return change(path, own)
+
+        schema = pa.schema([changed(own, ()) for own in self.schema])
+        self.converted |= {new.name for new, old in zip(schema, self.schema, strict=True) if new.type != old.type}
+        self.schema = schema
+
+    def type_of(self, name: str, *inner: str) -> pa.DataType | None:
+        """The type of a column, or of a field in its struct. None if these files lack it."""
+        kind = self.schema.field(self.spelling[name]).type if name in self.spelling else None
+        for wanted in inner:
+            if kind is None or not pa.types.is_struct(kind):
+                return None if kind is None else pa.null()  # Reading it shows whether it is empty.
+            at = stored_index(pa.field(wanted, pa.null()), list(kind))
+            kind = None if at is None else kind[at].type
+        return kind
+
+
+def _fields_in(fields: pa.Schema | pa.StructType, parent: Path) -> Iterator[tuple[Path, pa.Field]]:
+    for own in fields:
+        yield (path := (*parent, own.name)), own
+        if pa.types.is_struct(own.type):
+            yield from _fields_in(own.type, path)
+
+
+def _relabelled(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    if values.type == kind:
+        return values
+    if kind == pa.null():
+        return pa.nulls(len(values))
+    if pa.types.is_struct(kind):
+        children = [_relabelled(values.field(index), own.type) for index, own in enumerate(kind)]
+        return pa.StructArray.from_arrays(children, fields=list(kind), mask=values.is_null())
+    return values.cast(kind) if pa.types.is_timestamp(kind) else values
 
 
 @dataclass(frozen=True)
@@ -102,6 +150,14 @@ def common_type(kinds: set[pa.DataType]) -> pa.DataType:
     kinds = {stored_type(kind) for kind in kinds}
     if len(kinds) <= 1:
         return kinds.pop() if kinds else pa.null()
+    if all(map(pa.types.is_struct, kinds)):
+        by_name = defaultdict[str, set[pa.DataType]](set)
+        for kind in sorted(kinds, key=str):
+            for own in kind:
+                by_name[own.name] |= {own.type} - {pa.null()}
+        return pa.struct({name: common_type(own) for name, own in by_name.items()})
+    if any(map(pa.types.is_timestamp, kinds)):  # pandas turns dates into midnights
+        kinds = {pa.timestamp("s") if pa.types.is_date(kind) else kind for kind in kinds}
     try:
         schemas = [pa.schema({"": kind}) for kind in sorted(kinds, key=str)]
         common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
@@ -150,6 +206,12 @@ def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), kind)
+    if pa.types.is_struct(kind):
+        found = dict(zip(values.type.names, values.flatten(), strict=True))
+        children = [as_type(found.get(own.name, pa.nulls(len(values))), own.type) for own in kind]
+        return pa.StructArray.from_arrays(children, fields=list(kind), mask=values.is_null())
+    if values.type == pa.uuid():
+        return uuids_as_text(values).cast(kind)
     if kind == pa.string() and pa.types.is_nested(values.type):
         return pa.array([None if value is None else str(value) for value in values.to_pylist()], kind)
     if pa.types.is_floating(kind) and pa.types.is_decimal(values.type):

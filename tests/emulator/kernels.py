@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import platform
 import re
+import subprocess
 
 import numpy as np
 
@@ -23,9 +24,9 @@ _FAULTS = {1: "wrote past its shared memory", 2: "has threads waiting at differe
 @functools.cache
 def _precompiled_header():
     """Parsing the header and the maths library would take as long as compiling a small kernel."""
-    return build((FOLDER / "cuda.h").read_text(), [*_COMPILER, "-xc++-header", "/dev/stdin"], "cuda.h.gch").with_suffix(
-        ""
-    )
+    version = subprocess.check_output(["g++", "--version"], text=True)  # No other compiler can read the result.
+    source = f"{(FOLDER / 'cuda.h').read_text()}/* {version} */"
+    return build(source, [*_COMPILER, "-xc++-header", "/dev/stdin"], "cuda.h.gch").with_suffix("")
 
 
 @functools.cache

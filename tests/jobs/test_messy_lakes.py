@@ -190,8 +190,9 @@ def test_an_unscored_column_of_clashing_types_does_not_fail_the_job(first, secon
     assert len(pq.read_table(tmp_path / "out" / "top.parquet")["k_id"].drop_null().unique()) == 2
 
 
-def test_text_that_is_an_all_null_double_in_one_file_is_text(clean, tmp_path):
+def test_text_that_is_an_all_null_double_in_one_file_is_text(tmp_path):
     write(tmp_path / "in", [changed(A, driver=pa.nulls(len(A), pa.float64())), B, cast(C, driver=pa.string_view())])
     scores = job(tmp_path / "in", tmp_path / "out", keep="driver", where="fare > 0")
-    assert scores["anomaly_score"].to_pylist() == clean
+    clean = write(tmp_path / "clean", [changed(A, driver=pa.nulls(len(A), pa.string())), B, C])
+    assert scores["anomaly_score"] == job(clean, tmp_path / "expected")["anomaly_score"]
     assert scores["driver"].to_pylist() == [None] * 300 + TABLE["driver"].to_pylist()[300:]

@@ -1,0 +1,93 @@
+"""Undoing the differences between files that come from their writers, and not from their data."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial, reduce
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpuanom.errors import InputError
+from gpuanom.inputs.arrow import UTC_NAMES, is_text, stored_type
+from gpuanom.sources.schema import Layout, Path, common_type
+from gpuanom.sources.source import Piece, Source
+
+
+def agree_on_zones(layouts: Collection[Layout], clocks: Collection[str]) -> bool:
+    """Give times in UTC the local zone that other files have for them. Returns whether any layout changed.
+
+    DuckDB and Spark label all instants as UTC. `clocks` are the columns whose local time decides a result.
+    """
+    local_zones, needed = {}, set(map(str.casefold, clocks))
+    for path, kinds in _types_by_path(layouts).items():
+        zones = {zone for kind in kinds if (zone := getattr(kind, "tz", None))}
+        local = sorted(zones - set(UTC_NAMES)) or sorted(zones)[:1]
+        if len(zones) > len(local) > 1 and ".".join(path) in needed:
+            raise InputError(
+                f"Column {'.'.join(path)!r} is in UTC in some files, and others have the zones {local[0]} and "
+                f"{local[1]}, so its local time is not certain. Write the files with one zone, or score them apart."
+            )
+        if len(zones) > len(local) == 1:
+            local_zones[path] = local[0]
+
+    def in_local_zone(path: Path, field: pa.Field) -> pa.Field:
+        kind, zone = stored_type(field.type), local_zones.get(_folded(path))
+        return field.with_type(pa.timestamp(kind.unit, zone)) if zone and getattr(kind, "tz", None) else field
+
+    for layout in layouts if local_zones else ():
+        layout.change_fields(in_local_zone)
+    return bool(local_zones)
+
+
+def agree_on_field_names(layouts: Counter[Layout]) -> None:
+    """Spell each field of a struct as most files do, unless some struct holds several of its spellings."""
+    names: dict[Path, str] = {}
+    clashes: set[Path] = set()
+    for layout, _ in layouts.most_common():
+        inner = [path for path, _ in layout.fields() if len(path) > 1]
+        clashes |= {path for path, count in Counter(map(_folded, inner)).items() if count > 1}
+        names = {_folded(path): path[-1] for path in inner} | names
+    names = {path: name for path, name in names.items() if path not in clashes}
+    for layout in layouts if names else ():
+        layout.change_fields(lambda path, field: field.with_name(names.get(_folded(path), field.name)))
+
+
+def forget_types_without_values(source: Source, row_groups: Sequence[Piece]) -> None:
+    """Writers give a column without values whatever type they like, which must not turn the others into text."""
+    pieces = defaultdict[Layout, list[Piece]](list)
+    for piece in row_groups:
+        pieces[piece.layout].append(piece)
+    disputed = {
+        path
+        for path, kinds in _types_by_path(pieces).items()
+        if len(kinds) > 1 and is_text(common_type(kinds)) and not all(map(is_text, kinds))
+    }
+
+    def without_type_if_empty(own: list[Piece], path: Path, field: pa.Field) -> pa.Field:
+        is_empty = _folded(path) in disputed and all(_is_empty(source, piece, path) for piece in own)
+        return pa.field(field.name, pa.null()) if is_empty else field
+
+    for layout, own in pieces.items() if disputed else ():
+        layout.change_fields(partial(without_type_if_empty, own))
+
+
+def _is_empty(source: Source, piece: Piece, path: Path) -> bool:
+    name, *inner = path
+    for rows in source.read(piece, [name], batch_rows=1 << 16, categories=(), use_threads=False):
+        values = reduce(pc.struct_field, ([own] for own in inner), piece.layout.plain(name, rows.columns[name]))
+        if values.is_null(nan_is_null=True).false_count:
+            return False
+    return True
+
+
+def _types_by_path(layouts: Iterable[Layout]) -> dict[Path, set[pa.DataType]]:
+    kinds = defaultdict[Path, set[pa.DataType]](set)
+    for layout in layouts:
+        for path, field in layout.fields():
+            if field.type != pa.null():
+                kinds[_folded(path)].add(stored_type(field.type))
+    return kinds
+
+
+def _folded(path: Path) -> Path:
+    return tuple(map(str.casefold, path))
