@@ -20,7 +20,7 @@ from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
 from gpuanom.findings.labels import input_columns
 from gpuanom.jobs.checks import Check, check_columns
-from gpuanom.jobs.columns import feature_names, find_columns, needs_of, require_spelled_files
+from gpuanom.jobs.columns import feature_names, find_columns, needs_of
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
 from gpuanom.jobs.fit import fit_dataset
 from gpuanom.jobs.folders import stored_columns
@@ -36,6 +36,7 @@ from gpuanom.jobs.output import (
     unfinished_snapshot,
 )
 from gpuanom.jobs.progress import Progress
+from gpuanom.jobs.requirements import require_spelled_files
 from gpuanom.jobs.results import result_files, write_results
 from gpuanom.jobs.tally import ROWS, Tally
 from gpuanom.jobs.top import top_rows

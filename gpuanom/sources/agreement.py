@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import UTC_NAMES, is_text, stored_type
-from gpuanom.sources.schema import Layout, Path, common_type
+from gpuanom.sources.layout import Layout, Path
+from gpuanom.sources.schema import common_type
 from gpuanom.sources.source import Piece, Source
 
 

@@ -11,8 +11,8 @@ from gpuanom.sources.csv_column import ColumnCheck, CsvColumn, count_values
 from gpuanom.sources.csv_memory import KeptNumbers
 from gpuanom.sources.csv_reader import CsvReader, CsvReaders, Dialect, text_size
 from gpuanom.sources.csv_values import MISSING, are_blank
+from gpuanom.sources.layout import DOUBT
 from gpuanom.sources.listing import SourceFile
-from gpuanom.sources.schema import DOUBT
 from gpuanom.sources.source import BATCH_BYTES, Rows
 
 

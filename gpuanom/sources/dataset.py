@@ -15,9 +15,10 @@ from gpuanom.core.stopping import raise_if_stopped, stoppable_map
 from gpuanom.core.threads import thread_count, thread_limit
 from gpuanom.errors import InputError, NoRowsError
 from gpuanom.sources.agreement import agree_on_field_names, agree_on_zones, forget_types_without_values
+from gpuanom.sources.layout import Layout, pandas_index
 from gpuanom.sources.listing import Inputs, Listing, Request, Snapshot, SourceFile
 from gpuanom.sources.registry import open_source
-from gpuanom.sources.schema import Column, Layout, pandas_index, unify
+from gpuanom.sources.schema import Column, unify
 from gpuanom.sources.source import Needs, Piece, RowGroup, Source
 from gpuanom.sources.where import Condition, parse_where
 

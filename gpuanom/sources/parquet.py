@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 from gpuanom.core.threads import core_count
 from gpuanom.device import pooled
 from gpuanom.inputs.arrow import is_moment, is_text
+from gpuanom.sources.layout import IN_UTC
 from gpuanom.sources.listing import Listing, Request, SourceFile
 from gpuanom.sources.parquet_file import Handle, RemoteFile, open_file, parquet_reader
-from gpuanom.sources.schema import IN_UTC
 from gpuanom.sources.source import BATCH_BYTES, Piece, RowGroup, Rows, Source
 
 # A larger piece is streamed through buffers. A smaller one is fetched whole, which is quicker on object storage.

@@ -12,7 +12,8 @@ import pyarrow as pa
 from gpuanom.core.threads import thread_count
 from gpuanom.errors import InputError
 from gpuanom.sources.dataset import Dataset, partition_value
-from gpuanom.sources.schema import Column, Layout, as_type
+from gpuanom.sources.layout import Layout
+from gpuanom.sources.schema import Column, as_type
 from gpuanom.sources.source import BATCH_BYTES, Piece, Rows, Source
 from gpuanom.sources.where import Condition
 

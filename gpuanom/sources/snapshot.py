@@ -17,11 +17,12 @@ from fsspec.core import strip_protocol
 from gpuanom.core.storage import Location
 from gpuanom.errors import GpuanomError, InputError, NoRowsError
 from gpuanom.inputs.arrow import is_number, is_text
+from gpuanom.sources.layout import Layout
 from gpuanom.sources.listing import Listing, Request, Snapshot, SourceFile, natural_key, partition_of
 from gpuanom.sources.parquet import ParquetSource
 from gpuanom.sources.parquet_file import open_file
 from gpuanom.sources.projection import conformed, plain_type, stored_index
-from gpuanom.sources.schema import Column, Layout
+from gpuanom.sources.schema import Column
 from gpuanom.sources.source import Needs, Piece, RowGroup, Rows
 from gpuanom.sources.tables import Table
 from gpuanom.sources.walking import Pattern

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from gpuanom.sources.conditions import Comparison
+from gpuanom.sources.layout import Layout
 from gpuanom.sources.listing import Listing, Request, SourceFile
-from gpuanom.sources.schema import Column, Layout, partition_columns
+from gpuanom.sources.schema import Column, partition_columns
 
 BATCH_BYTES = 1 << 24  # the size that a source aims for when rows are long
 
