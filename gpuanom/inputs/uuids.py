@@ -8,8 +8,8 @@ UUID_PATTERN = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 
 
 def uuids_as_text(uuids: pa.Array) -> pa.Array:
-    """In lower case, with hyphens."""
-    stored = uuids.storage
+    """In lower case, with hyphens, from values of 16 bytes in any binary type."""
+    stored = uuids.storage if uuids.type == pa.uuid() else uuids.cast(pa.large_binary()).cast(pa.binary(16))
     data = memoryview(stored.buffers()[1] or b"")[16 * stored.offset :][: 16 * len(stored)]
     digits = np.frombuffer(data.hex().encode(), np.uint8).reshape(-1, 32)
     spelled = pa.py_buffer(np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1))

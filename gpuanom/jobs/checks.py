@@ -20,7 +20,6 @@ from gpuanom.inputs.text import as_texts
 from gpuanom.jobs.census import FIRST_SHARED_BIN, rows_by_bin
 from gpuanom.jobs.tally import Tally
 from gpuanom.model.batch import MISSING_CODE, UNSEEN_CODE
-from gpuanom.model.columns import Levels
 from gpuanom.model.fields import read_fields
 from gpuanom.model.quantile_bins import MISSING_BIN
 from gpuanom.model.reasons import Feature, number_features
@@ -166,13 +165,15 @@ def _changes(
                 continue
         if change:
             yield feature.name, change
-    categories = zip(model.columns.levels, read_fields(examples, model.columns.categories), strict=True)
-    for index, (levels, values) in enumerate(categories):
+    typed = model.columns.fitted_types(groups.keys if groups else ()).applied(examples)
+    as_given, as_fitted = (read_fields(own, model.columns.categories) for own in (examples, typed))
+    for index, levels in enumerate(model.columns.levels):
         at = n_numbers + index
         fitted = _fitted_codes(levels.counts, _fitted_missing(model, at), model.sample_rows)
         own = counts(fitted, census.normal_codes[index] + census.flagged_codes[index])
         yield from ((names[at], change) for change in _missing(own.share(MISSING_CODE)))
-        if change := _category_change(own, levels.counts, census.extremes[at], partial(_quoted, levels, values), every):
+        quoted = partial(_quoted, as_given[index], levels.codes(as_fitted[index]))
+        if change := _category_change(own, levels.counts, census.extremes[at], quoted, every):
             yield names[at], change
     if groups:
         rows, unseen = int(tally.groups[:, 1].sum()), tally.rows_in_unseen_groups(model)
@@ -274,9 +275,9 @@ def _fitted_codes(level_rows: np.ndarray, missing: int, n_rows: int) -> np.ndarr
     return counts
 
 
-def _quoted(levels: Levels, values: pa.Array, code: int) -> str | None:
+def _quoted(values: pa.Array, codes: np.ndarray, code: int) -> str | None:
     """The first of `values` that has this code, in quotes."""
-    found = values.take(np.flatnonzero(levels.codes(values) == code)[:1]).cast(stored_type(values.type))
+    found = values.take(np.flatnonzero(codes == code)[:1]).cast(stored_type(values.type))
     return next((repr(shortened(text or "", _LONGEST_VALUE)) for text in as_texts(pa.chunked_array([found]))), None)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import pyarrow as pa
 
@@ -19,6 +20,7 @@ from gpuanom.model.fields import Field, columns_of, leaves
 from gpuanom.model.group_keys import TIME_KEY, GroupKey
 from gpuanom.model.options import FitOptions
 from gpuanom.model.roles import HEAD_ROWS, Choice, is_scored
+from gpuanom.model.spellings import spellings_in
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset
 from gpuanom.sources.reading import Reader
@@ -59,6 +61,8 @@ def read_sample(
         reader, size = Reader.of(dataset, choice.inputs, carried), (size_for or options.sample_size)(choice.width)
         chunks, table, files = sample_rows(dataset, reader, size, options.seed, executor)
         columns, typed = choice.settle(chunks, files)
+        for spellings, chunk in product(spellings_in(columns.schema), typed):
+            spellings.require_kept(chunk)
         sample = Sample(typed, table, columns, choice.roles, choice.keys)
     if sample and sample.columns.features:
         require_numbers(dataset, sample.columns)
@@ -91,6 +95,7 @@ def needs_of(model: TableModel | FitOptions) -> Needs:
     return Needs(
         [own.name for own in columns.schema if is_text(own.type) and own.name in labels],
         [key.field.name for key in keys if key.time_part and (not key.zone or is_offset(key.zone))],
+        is_saved=True,
     )
 
 

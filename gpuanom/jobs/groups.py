@@ -15,6 +15,7 @@ from gpuanom.model.columns import Columns
 from gpuanom.model.fields import columns_of
 from gpuanom.model.group_keys import GroupKey, nested_keys
 from gpuanom.model.group_sample import GroupSample, require_few_groups
+from gpuanom.model.spellings import spellings_in
 from gpuanom.sources.dask_frames import DaskFrameSource
 from gpuanom.sources.dataset import Dataset, Piece, joined
 from gpuanom.sources.reading import Reader
@@ -58,10 +59,13 @@ def sample_groups(dataset: Dataset, sample: Sample, seed: int, executor: Executo
 def _sample_pieces(work: _Pass, pieces: list[Piece]) -> GroupSample:
     groups, batches = GroupSample(work.group_keys, len(work.columns.numbers)), work.reader.batches(pieces)
     types = work.columns.fitted_types(work.group_keys)
+    spelled = [own for own in spellings_in(work.columns.schema) if own.label in (key.field for key in work.group_keys)]
     for batch in prefetched(batches) if thread_count() > 1 else batches:
         heartbeat(0)
         if len(batch.positions):
             chunk = types.applied(work.reader.chunk(batch))
+            for spellings in spelled:
+                spellings.require_kept(chunk)
             row_numbers = work.file_starts[batch.piece.file_index] + batch.ordinals
             groups.add(chunk, work.columns.number_matrix([chunk], CPU), row_numbers, work.seed)
     return groups

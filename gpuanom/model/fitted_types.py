@@ -21,8 +21,10 @@ _LETTERS = {"t": "true", "f": "false"}  # as PostgreSQL writes booleans
 _WORDS = {own: letter for letter, word in _LETTERS.items() for own in (word, word.title(), word.upper())}
 # By the mark of fitted text that spells booleans: its own spellings, and what to put in place of the others.
 _BOOLEAN_TEXTS = {b"gpuanom.t_and_f": (_LETTERS, _WORDS), b"gpuanom.true_and_false": (_WORDS, _LETTERS)}
-_HOLDS_WHOLES, _HOLDS_DATES, _HOLDS_UPPER_UUIDS = b"gpuanom.whole_numbers", b"gpuanom.dates", b"gpuanom.upper_uuids"
-_MIDNIGHT = r"[ T]00:00:00(\.0+)?$"
+_HOLDS_WHOLES, _HOLDS_TIMES, _HOLDS_BANDS = b"gpuanom.whole_numbers", b"gpuanom.times", b"gpuanom.bands"
+_HOLDS_UUIDS, _HOLDS_UPPER_UUIDS = b"gpuanom.uuids", b"gpuanom.upper_uuids"
+_ISO_TIME = r"^(\d{4}-\d\d-\d\d)(?:[ T](\d\d:\d\d:\d\d)(?:(\.\d*[1-9])0*|\.0+)?)?$"
+_BINARY = pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(16)  # Polars reads UUIDs as plain bytes.
 WHOLE_FLOAT = r"^(-?\d+)\.0$"  # as pandas writes integers beside a missing value
 _LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
@@ -36,21 +38,31 @@ def fitted_field(
         return field.with_type(pa.struct([fitted_field(child, labels, sample, path) for child in field.type]))
     chunks = (read_fields(chunk, [label])[0] for label in labels if label.path == path for chunk in sample)
     filled = [own for own in chunks if own.null_count < len(own)]
-    for mark, (spellings, _) in _BOOLEAN_TEXTS.items():
-        allowed = pa.array([*spellings, None], pa.large_string())
-        if filled and all(is_text(own.type) and not pc.is_in(as_text(own), allowed).false_count for own in filled):
-            return field.with_metadata({mark: ""})
+    return field.with_metadata({mark: ""}) if filled and (mark := _mark(stored_type(field.type), filled)) else field
+
+
+def _mark(kind: pa.DataType, filled: list[pa.Array]) -> bytes | None:
+    if kind in _BINARY:
+        return _HOLDS_UUIDS if any(map(_are_uuid_bytes, filled)) else None
+    if not is_text(kind):
+        return None
     texts = pa.chunked_array([as_text(own) for own in filled if is_text(own.type)], pa.large_string()).unique()
-    has_numbers, has_dates = (any(test(own.type) for own in filled) for test in (is_number, pa.types.is_date))
-    if not (is_text(field.type) and (len(texts) or has_dates)):
-        return field
-    if has_numbers or (matches(texts, r"^-?\d+$").true_count and not matches(texts, WHOLE_FLOAT).true_count):
-        return field.with_metadata({_HOLDS_WHOLES: ""})
-    if not matches(texts, rf"^\d{{4}}-\d\d-\d\d($|{_MIDNIGHT})").false_count:
-        return field.with_metadata({_HOLDS_DATES: ""})
-    if not matches(texts, UUID_PATTERN).false_count and pc.ascii_upper(texts).equals(texts):
-        return field.with_metadata({_HOLDS_UPPER_UUIDS: ""})
-    return field
+    others = {own.type for own in filled if not is_text(own.type)}
+    for mark, (spellings, _) in _BOOLEAN_TEXTS.items():
+        if len(texts) and others <= {pa.bool_()} and not pc.is_in(texts, pa.array([*spellings, None])).false_count:
+            return mark
+    has_wholes = matches(texts, r"^-?\d+$").true_count and not matches(texts, WHOLE_FLOAT).true_count
+    if has_wholes or any(map(is_number, others)):
+        return _HOLDS_WHOLES
+    if matches(texts, _ISO_TIME).true_count or any(map(pa.types.is_date, others)):
+        return _HOLDS_TIMES
+    if len(uuids := texts.filter(matches(texts, UUID_PATTERN))):
+        return _HOLDS_UUIDS if pc.ascii_lower(uuids).equals(uuids) else _HOLDS_UPPER_UUIDS
+    return _HOLDS_BANDS if matches(texts, r"^[(\[][-+.\deinf]+, [-+.\deinf]+[)\]]$").true_count else None
+
+
+def _are_uuid_bytes(values: pa.Array) -> bool:
+    return values.type in _BINARY and not pc.not_equal(pc.binary_length(values.cast(pa.large_binary())), 16).true_count
 
 
 def _recorded_field(schema: pa.Schema, path: tuple[str, ...]) -> pa.Field:
@@ -120,13 +132,17 @@ def _converted(values: pa.Array, field: pa.Field, is_clock: bool) -> pa.Array:
             return _respelled(values, partial(_replaced, replacements=replacements))
     if is_text(given) and _HOLDS_WHOLES in marks:
         return _respelled(values, _without_zero_fractions)
-    if _HOLDS_DATES in marks and not is_clock and (is_text(given) or pa.types.is_timestamp(given)):
-        written = values if is_text(given) else pc.local_timestamp(values.cast(given))
-        return _respelled(written, _without_midnights)
-    if is_text(kind) and given == pa.uuid():
+    if is_text(given) and _HOLDS_BANDS in marks:  # pandas gives (0.0, 18.0] for (0, 18] beside a missing value.
+        return _respelled(values, lambda texts: pc.replace_substring_regex(texts, r"\.0([,)\]])", r"\1"))
+    if _HOLDS_TIMES in marks and not is_clock and (is_text(given) or pa.types.is_timestamp(given)):
+        return _respelled(values if is_text(given) else pc.local_timestamp(values.cast(given)), _shortest_times)
+    if pa.types.is_date(kind) and getattr(given, "tz", None) and not is_clock:
+        return pc.local_timestamp(values.cast(given))
+    holds_uuids = kind == pa.uuid() or _HOLDS_UUIDS in marks or _HOLDS_UPPER_UUIDS in marks
+    if is_text(kind) and (given == pa.uuid() or (holds_uuids and _are_uuid_bytes(values))):
         texts = uuids_as_text(values)
         return pc.ascii_upper(texts) if _HOLDS_UPPER_UUIDS in marks else texts
-    if is_text(given) and kind == pa.uuid():
+    if is_text(given) and holds_uuids and not is_text(kind):
         return _respelled(values, uuids_as_bytes)
     if is_text(kind) and pa.types.is_date(given):
         return values.cast(given).cast(kind)
@@ -148,9 +164,13 @@ def _without_zero_fractions(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(texts, WHOLE_FLOAT, r"\1") if pc.ends_with(texts, ".0").true_count else texts
 
 
-def _without_midnights(texts: pa.Array) -> pa.Array:
-    has_times = (pc.max(pc.binary_length(texts)).as_py() or 0) > len("2024-01-31")
-    return pc.replace_substring_regex(texts, _MIDNIGHT, "") if has_times else texts
+def _shortest_times(texts: pa.Array) -> pa.Array:
+    """ISO times with a space for the T, and without a midnight or the zeros that end a fraction."""
+    if not pc.match_substring(texts, ":").true_count:
+        return texts
+    encoded = texts.dictionary_encode()
+    shortest = pc.replace_substring_regex(encoded.dictionary, _ISO_TIME, r"\1 \2\3")
+    return pc.replace_substring_regex(shortest, r"^(\d{4}-\d\d-\d\d) (00:00:00)?$", r"\1").take(encoded.indices)
 
 
 def _replaced(values: pa.Array, replacements: dict[str, str]) -> pa.Array:

@@ -64,10 +64,13 @@ class GroupKey(NamedTuple):
             raise InputError(f"`by` cannot take {self.name}: {error}.{advice if is_date else ''}") from error
 
     def settled(self, sample: Sequence[pa.RecordBatch]) -> "GroupKey":
-        """This key, knowing what the sample shows of a clock that is stored as text."""
+        """This key, knowing what the sample shows of a clock that is text, or that has a zone in only some files."""
         columns = [read_fields(chunk, [self.field])[0] for chunk in sample if self.time_part]
         texts = [as_text(own) for own in columns if is_text(own.type)]
-        return self._replace(utc_share=utc_share(texts)) if texts else self
+        if texts:
+            return self._replace(utc_share=utc_share(texts))
+        zones = {getattr(stored_type(own.type), "tz", None) for own in columns} - {None}
+        return self._replace(zone=zones.pop()) if len(zones) == 1 and not self.zone else self
 
 
 def parse_keys(texts: Sequence[str], schema: pa.Schema) -> tuple[GroupKey, ...]:

@@ -9,35 +9,45 @@ import pyarrow.compute as pc
 
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import UTC_NAMES, is_text, stored_type
-from gpuanom.sources.layout import Layout, Path
+from gpuanom.sources.layout import Layout, Path, in_zone
 from gpuanom.sources.schema import common_type
-from gpuanom.sources.source import Piece, Source
+from gpuanom.sources.source import Needs, Piece, Source
 
 
-def agree_on_zones(layouts: Collection[Layout], clocks: Collection[str]) -> bool:
-    """Give times in UTC the local zone that other files have for them. Returns whether any layout changed.
-
-    DuckDB and Spark label all instants as UTC. `clocks` are the columns whose local time decides a result.
-    """
-    local_zones, needed = {}, set(map(str.casefold, clocks))
+def disputed_zones(layouts: Iterable[Layout]) -> dict[Path, list[str]]:
+    """The local zones of each time column that other files have in UTC, by its case-folded path."""
+    disputed = {}
     for path, kinds in _types_by_path(layouts).items():
         zones = {zone for kind in kinds if (zone := getattr(kind, "tz", None))}
-        local = sorted(zones - set(UTC_NAMES)) or sorted(zones)[:1]
-        if len(zones) > len(local) > 1 and ".".join(path) in needed:
+        if 0 < len(local := sorted(zones - {*UTC_NAMES, "+00:00"}) or sorted(zones)[-1:]) < len(zones):
+            disputed[path] = local
+    return disputed
+
+
+def agree_on_zones(layouts: Collection[Layout], needs: Needs, compared: Collection[str]) -> None:
+    """Give times in UTC the local zone that other files have for them. DuckDB and Spark label all instants as UTC.
+
+    `compared` are the columns that `where` compares with a local time.
+    """
+    zones, clocks = {}, set(map(str.casefold, needs.clocks))
+    for path, local in disputed_zones(layouts).items():
+        name = ".".join(path)
+        if needs.is_saved and name in clocks:
+            continue
+        if len(local) == 1:
+            zones[path] = local[0]
+        elif name in clocks or name in map(str.casefold, compared):
             raise InputError(
-                f"Column {'.'.join(path)!r} is in UTC in some files, and others have the zones {local[0]} and "
-                f"{local[1]}, so its local time is not certain. Write the files with one zone, or score them apart."
+                f"Column {name!r} is in UTC in some files, and others have the zones {local[0]} and {local[1]}, so its "
+                "local time is not certain. Write the files with one zone, or score them apart."
             )
-        if len(zones) > len(local) == 1:
-            local_zones[path] = local[0]
 
     def in_local_zone(path: Path, field: pa.Field) -> pa.Field:
-        kind, zone = stored_type(field.type), local_zones.get(_folded(path))
-        return field.with_type(pa.timestamp(kind.unit, zone)) if zone and getattr(kind, "tz", None) else field
+        zone = zones.get(_folded(path))
+        return in_zone(field, zone) if zone and getattr(stored_type(field.type), "tz", None) else field
 
-    for layout in layouts if local_zones else ():
+    for layout in layouts:
         layout.change_fields(in_local_zone)
-    return bool(local_zones)
 
 
 def agree_on_field_names(layouts: Counter[Layout]) -> None:

@@ -14,7 +14,7 @@ from gpuanom.core.names import match_name
 from gpuanom.core.stopping import raise_if_stopped, stoppable_map
 from gpuanom.core.threads import thread_count, thread_limit
 from gpuanom.errors import InputError, NoRowsError
-from gpuanom.sources.agreement import agree_on_field_names, agree_on_zones, forget_types_without_values
+from gpuanom.sources.agreement import agree_on_field_names, agree_on_zones, disputed_zones, forget_types_without_values
 from gpuanom.sources.layout import Layout, pandas_index
 from gpuanom.sources.listing import Inputs, Listing, Request, Snapshot, SourceFile
 from gpuanom.sources.registry import open_source
@@ -75,9 +75,13 @@ def open_dataset(
     file_rows, pieces = planner.plan(listing.files)
     if planner.overridden_keys and None in file_rows:  # Those keys may have ruled out files that hold matching rows.
         file_rows, pieces = planner.plan(listing.files)
-    clocks = [*needs.clocks, *(own.column for own in (condition.comparisons() if condition else ()) if own.is_local)]
-    if source.stores_types and agree_on_zones(planner.layouts, clocks) and condition:  # Its times have moved.
-        file_rows, pieces = planner.plan(listing.files)
+    if source.stores_types and len(planner.layouts) > 1 and disputed_zones(planner.layouts):
+        # The zone decides which row groups `where` may match, so all of them have a say in it.
+        unpruned = list(chain.from_iterable(planner.plan(listing.files, prunes_groups=False)[1] if where else pieces))
+        forget_types_without_values(source, unpruned)
+        compared = [own.column for own in condition.comparisons() if own.is_local] if condition else []
+        agree_on_zones({piece.layout for piece in unpruned}, needs, compared)
+        pieces = planner.plan(listing.files)[1] if where else pieces
     pieces = planner.reconciled(pieces, needs)
     row_groups = list(chain.from_iterable(pieces))
     if not row_groups:
@@ -137,7 +141,9 @@ class _Planner:
         """Those of all files that have been opened, even if `where` keeps none of their rows."""
         return self._layouts.values()
 
-    def plan(self, files: Sequence[SourceFile]) -> tuple[Sequence[int | None], Sequence[list[Piece]]]:
+    def plan(
+        self, files: Sequence[SourceFile], prunes_groups: bool = True
+    ) -> tuple[Sequence[int | None], Sequence[list[Piece]]]:
         """Each file's number of rows, and its row groups that `where` may match."""
         threads = min(_LOCAL_THREADS, thread_count()) if files[0].location.is_local else _REMOTE_THREADS
         threads = thread_count() if self._source.reads_to_describe else threads
@@ -146,7 +152,7 @@ class _Planner:
 
         def plan_run(start: int) -> list[tuple[int | None, list[Piece]]]:
             with thread_limit(threads_per_file):
-                return [self._pieces_of(index, files[index]) for index in indices[start : start + step]]
+                return [self._pieces_of(index, files[index], prunes_groups) for index in indices[start : start + step]]
 
         file_rows, pieces = zip(*chain.from_iterable(stoppable_map(plan_run, indices[::step], threads)), strict=True)
         if all(rows is None for rows in file_rows):  # One file shows whether the folders' keys can be trusted.
@@ -162,13 +168,13 @@ class _Planner:
             for own, file in zip(pieces, files, strict=True)
         ]
 
-    def _pieces_of(self, index: int, file: SourceFile) -> tuple[int | None, list[Piece]]:
+    def _pieces_of(self, index: int, file: SourceFile, prunes_groups: bool) -> tuple[int | None, list[Piece]]:
         raise_if_stopped()
         if self._where and not self._where.might_match(partial(self._file_bounds, file)):
             return None, []
-        return self._describe(index, self._source.prepare(file))
+        return self._describe(index, self._source.prepare(file), prunes_groups)
 
-    def _describe(self, index: int, file: SourceFile) -> tuple[int, list[Piece]]:
+    def _describe(self, index: int, file: SourceFile, prunes_groups: bool = True) -> tuple[int, list[Piece]]:
         schema, groups = self._source.describe(file)
         starts = [0, *accumulate(group.n_rows for group in groups)]
         layout = self._layout(schema, file)
@@ -176,10 +182,11 @@ class _Planner:
             for name in (name for name in schema.names if name.casefold() == key.casefold()):
                 if not all(_is_only(group.bounds(name), text) for group in groups if group.n_rows):
                     self.overridden_keys.add(key.casefold())
+        where = self._where if prunes_groups else None
         return starts[-1], [
             Piece(index, file, layout, range(at, at + 1), group.first_row, group.n_rows, starts[at])
             for at, group in enumerate(groups)
-            if group.n_rows and (not self._where or self._where.might_match(partial(self._bounds, file, layout, group)))
+            if group.n_rows and (not where or where.might_match(partial(self._bounds, file, layout, group)))
         ]
 
     def _layout(self, schema: pa.Schema, file: SourceFile) -> Layout:

@@ -7,12 +7,13 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from gpuanom.inputs.arrow import stored_type
 from gpuanom.inputs.periods import period_frequency, period_starts
 from gpuanom.inputs.views import type_without_views, without_views
 from gpuanom.sources.projection import stored_index
 
 DOUBT = b"gpuanom.doubt"  # in a field's metadata: why a column that looks like numbers is given as text
-IN_UTC = b"gpuanom.in_utc"  # in a field's metadata: its times have no zone, but their writer meant UTC
+IN_UTC = b"gpuanom.in_utc"  # in any field's metadata: the paths of the file's times whose writer meant UTC, in JSON
 
 type Path = tuple[str, ...]  # a column, then the names of struct fields
 
@@ -33,10 +34,13 @@ class Layout:
         periods = {stored.name: frequency for stored in schema if (frequency := period_frequency(stored))}
         kinds = {stored.name: type_without_views(stored.type) for stored in schema}
         kinds |= {name: period_starts(pa.array([], pa.int64()), frequency).type for name, frequency in periods.items()}
-        kinds |= {own.name: pa.timestamp(own.type.unit, "UTC") for own in schema if IN_UTC in (own.metadata or ())}
         converted = frozenset(stored.name for stored in schema if kinds[stored.name] != stored.type)
         doubts = {stored.name: stored.metadata[DOUBT].decode() for stored in schema if DOUBT in (stored.metadata or ())}
-        return cls(pa.schema(kinds), pandas_index(schema), periods, converted, doubts)
+        layout = cls(pa.schema(kinds), pandas_index(schema), periods, converted, doubts)
+        marks = [own.metadata[IN_UTC] for own in schema if IN_UTC in (own.metadata or ())]
+        if instants := {tuple(path) for mark in marks for path in json.loads(mark)}:
+            layout.change_fields(lambda path, own: in_zone(own, "UTC") if path in instants else own)
+        return layout
 
     @cached_property
     def variable_width(self) -> dict[str, pa.DataType]:
@@ -78,6 +82,10 @@ class Layout:
             at = stored_index(pa.field(wanted, pa.null()), list(kind))
             kind = None if at is None else kind[at].type
         return kind
+
+
+def in_zone(times: pa.Field, zone: str) -> pa.Field:
+    return times.with_type(pa.timestamp(stored_type(times.type).unit, zone))
 
 
 def _fields_in(fields: pa.Schema | pa.StructType, parent: Path) -> Iterator[tuple[Path, pa.Field]]:

@@ -5,6 +5,7 @@ import operator
 import re
 from decimal import Decimal
 from fractions import Fraction
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +41,8 @@ def compare(values: pa.Array, test: str, literal: Literal) -> pa.Array:
         per_second = Fraction(1, 86_400) if kind == pa.date32() else _TICKS_PER_SECOND[getattr(kind, "unit", "ms")]
         ticks = values.view(pa.int64() if kind.bit_width == 64 else pa.int32())
         return _compare_ticks(ticks, test, seconds * per_second)
+    if kind == pa.uuid():
+        return pc.call_function(test, [values.storage, pa.scalar(UUID(str(literal)).bytes, kind.storage_type)])
     if isinstance(literal, str):
         return pc.call_function(test, [values, pa.scalar(literal).cast(kind)])
     if not is_text(kind):

@@ -1,5 +1,6 @@
 """Parquet files as a source."""
 
+import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, Self
@@ -49,7 +50,7 @@ class ParquetSource(Source):
             parquet = parquet_reader(file, handle)
             schema, footer, paths = parquet.schema_arrow, parquet.metadata, parquet.reader.column_paths
         if b"org.apache.spark.version" in (footer.metadata or ()):
-            schema = _with_instants_marked(schema, footer.schema)
+            schema = _with_instants_marked(schema, footer.schema, paths)
         groups, first_row = [], 0
         for group in map(footer.row_group, range(footer.num_row_groups)):
             groups.append(RowGroup(first_row, group.num_rows, partial(_bounds, schema, paths, group)))
@@ -120,11 +121,11 @@ class ParquetSource(Source):
                 yield records
 
 
-def _with_instants_marked(schema: pa.Schema, stored: pq.ParquetSchema) -> pa.Schema:
+def _with_instants_marked(schema: pa.Schema, stored: pq.ParquetSchema, paths: list[list[str]]) -> pa.Schema:
     """Spark's INT96 timestamps are instants in UTC, to which Arrow gives no zone."""
-    instants = {column.path for column in map(stored.column, range(len(stored))) if column.physical_type == "INT96"}
-    fields = [own.with_metadata((own.metadata or {}) | {IN_UTC: ""}) if own.name in instants else own for own in schema]
-    return pa.schema(fields, schema.metadata)
+    instants = [path for index, path in enumerate(paths) if stored.column(index).physical_type == "INT96"]
+    first = schema[0]
+    return schema.set(0, first.with_metadata((first.metadata or {}) | {IN_UTC: json.dumps(instants)}))
 
 
 def _counting(start: int, count: int) -> np.ndarray:

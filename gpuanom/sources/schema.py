@@ -61,6 +61,8 @@ def common_type(kinds: set[pa.DataType]) -> pa.DataType:
         return pa.struct({name: common_type(own) for name, own in by_name.items()})
     if any(map(pa.types.is_timestamp, kinds)):  # pandas turns dates into midnights
         kinds = {pa.timestamp("s") if pa.types.is_date(kind) else kind for kind in kinds}
+    if {getattr(kind, "tz", "") for kind in kinds} == {None, "UTC"}:  # That zone changes no value.
+        kinds = {pa.timestamp(kind.unit, "UTC") for kind in kinds}
     try:
         schemas = [pa.schema({"": kind}) for kind in sorted(kinds, key=str)]
         common = pa.unify_schemas(schemas, promote_options="permissive").types[0]

@@ -46,10 +46,11 @@ class Rows(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What a model needs of some columns, for a format that stores no types."""
+    """What a model needs of some columns, where their types are not stored or the files disagree about them."""
 
     text: Collection[str] = ()  # to be read as text, whatever their values look like
     clocks: Collection[str] = ()  # times that must keep the hour and the day that were written
+    is_saved: bool = False  # whether the model exists already, so that other files must not change a row's clock
 
 
 class Source(ABC):

@@ -24,6 +24,7 @@ LOAD = 20 * KINDS + RNG.normal(size=N)
 TIMES = pa.array(pd.date_range("2024-01-01", periods=N, freq="h", tz="America/New_York", unit="us"))
 TIMED = pa.table({"ts": TIMES, "load": np.arange(N) % 24 + RNG.normal(size=N)})
 DAYS = pa.array([datetime.date(2024, 1, 1 + kind) for kind in KINDS])
+NOONS = pc.add(DAYS.cast(pa.timestamp("ms")), datetime.timedelta(hours=12))
 IDS = pa.array([uuid.UUID(int=0xABCDEF * (int(kind) + 1) << 70) for kind in KINDS], pa.uuid())
 ID_TEXTS = pa.array([str(own) for own in IDS.to_pylist()])
 WORDS = pa.array(np.where(np.arange(N) == 5, "tripped", np.array(["ok", "idle"])[KINDS % 2]))
@@ -79,14 +80,36 @@ def test_several_local_zones_keep_their_clocks_and_leave_utc_unclear(scored):
     assert len(scored(three, where="ts > '2023-01-01 00:00:00Z'")) == 3 * N
 
 
+@pytest.mark.parametrize("fitted", [[None], ["Asia/Tokyo"], ["UTC"], ["+09:00"], [None, "Asia/Tokyo", "UTC"]])
+def test_other_files_do_not_change_a_saved_models_scores(fitted, scored, tmp_path):
+    model = gpuanom.fit(write(tmp_path / "fitted", list(map(in_zone, fitted))), by="hour(ts)")
+    beside = scored([in_zone("UTC"), in_zone("Asia/Tokyo")], model=model)
+    assert beside["anomaly_score"][:N] == model.anomaly_score(in_zone("UTC"))
+    assert model.groups.keys[0].zone == fitted[len(fitted) // 2]
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+def test_a_file_without_times_has_no_say_in_the_zone(rows, scored):
+    empty = changed(TIMED[:rows], ts=pa.nulls(rows, pa.timestamp("us", "Asia/Tokyo")))
+    assert len(scored([in_zone("UTC"), empty], where="ts < '2024-01-02'")) == 24 - 5  # from 05:00
+
+
+@pytest.mark.parametrize("options", [{"by": "hour(ts)"}, {"columns": ["ts", "load"]}])
+def test_times_without_a_zone_beside_utc_are_in_utc(options, scored):
+    utc = in_zone("UTC")
+    assert scored(halves(in_zone(None), utc), keep="ts", **options) == scored(halves(utc, utc), keep="ts", **options)
+
+
 def test_sparks_timestamps_are_instants(tmp_path):
-    model = gpuanom.fit(TIMED, by="hour(ts)")
+    table = TIMED.append_column("s", as_struct(ts=TIMES)["s"])
     options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
-    with pq.ParquetWriter(tmp_path / "a.parquet", TIMED.schema, **options) as writer:
-        writer.write_table(TIMED)
+    with pq.ParquetWriter(tmp_path / "a.parquet", table.schema, **options) as writer:
+        writer.write_table(table)
         writer.add_key_value_metadata({"org.apache.spark.version": "4.0.0"})
-    scores = job(tmp_path / "a.parquet", tmp_path / "out", model=model, keep="ts")
-    assert scores["anomaly_score"] == model.anomaly_score(TIMED) and scores["ts"] == in_zone("UTC")["ts"]
+    for key in ("hour(ts)", "hour(s.ts)"):
+        model = gpuanom.fit(table, by=key)
+        scores = job(tmp_path / "a.parquet", tmp_path / key, model=model, keep="ts")
+        assert scores["anomaly_score"] == model.anomaly_score(table) and scores["ts"] == in_zone("UTC")["ts"]
 
 
 SAME_LABELS = {
@@ -95,6 +118,15 @@ SAME_LABELS = {
     "text and midnights": (DAYS.cast(pa.string()), DAYS.cast(pa.timestamp("ns"))),
     "text and JSON's midnights": (DAYS.cast(pa.string()), pa.array([f"{day}T00:00:00.000" for day in DAYS])),
     "integers and pandas' text": (pa.array(KINDS), pa.array(KINDS.astype(float).astype(str))),
+    "dates and midnights in UTC": (DAYS, DAYS.cast(pa.timestamp("ms", "UTC"))),
+    "dates and local midnights": (DAYS, pc.assume_timezone(DAYS.cast(pa.timestamp("ms")), "Asia/Tokyo")),
+    "ISO text and times": (pa.array([f"{own.as_py():%FT%T}.0" for own in NOONS]), NOONS),
+    "letters and booleans": (pa.array(np.where(KINDS < 2, "t", "f")), pa.array(KINDS < 2)),
+    "bands of integers and of floats": tuple(
+        pa.array([f"({own(k)}, {own(k + 1)}]" for k in KINDS]) for own in (int, float)
+    ),
+    "text and Polars' UUIDs": (ID_TEXTS, IDS.storage.cast(pa.large_binary())),
+    "Polars' UUIDs and text": (IDS.storage.cast(pa.large_binary()), ID_TEXTS),
     "UUIDs and text": (IDS, ID_TEXTS),
     "text and UUIDs": (ID_TEXTS, IDS),
     "capitals and UUIDs": (pc.ascii_upper(ID_TEXTS), IDS),
@@ -109,7 +141,19 @@ def test_a_label_is_the_same_in_either_type(name, option, scored):
     expected = model.anomaly_score(first)
     assert model.anomaly_score(second) == expected
     assert scored(halves(first, second), keep="key", **{option: "key"})["anomaly_score"] == expected
-    assert model.score_rows(second[:5].to_pylist()) == model.score_rows(first[:5].to_pylist())
+    assert [row["anomaly_score"] for row in model.score_rows(second[:5].to_pylist())] == expected[:5].to_pylist()
+
+
+def test_the_verdict_quotes_a_value_that_is_new(tmp_path):
+    model, new = gpuanom.fit(pa.table({"key": ID_TEXTS, "load": LOAD})), uuid.UUID(int=5)
+    keys = pa.concat_arrays([IDS[:-200], pa.array([new] * 200, pa.uuid())])
+    later = pa.table({"key": keys, "load": np.append(1e9, LOAD[1:])})  # The top row has a fitted key.
+    assert any(str(new) in check["message"] for check in gpuanom.score(later, tmp_path, model=model).checks)
+
+
+def test_where_finds_a_uuid(scored):
+    found = scored([pa.table({"key": IDS, "load": LOAD})], where=f"key = '{str(ID_TEXTS[0]).upper()}'")
+    assert found["source_row"].to_pylist() == np.flatnonzero(KINDS[0] == KINDS).tolist()
 
 
 @given(st.lists(st.none() | st.uuids(), max_size=8), st.integers(0, 3))
@@ -121,11 +165,15 @@ def test_uuids_are_spelled_as_python_spells_them(values, start):
 
 
 @pytest.mark.parametrize("kind", [pa.int64(), pa.decimal128(38)])
-def test_a_float_cannot_stand_for_a_long_integer_key(kind):
+@pytest.mark.parametrize("option", ["by", "categorical"])
+def test_a_float_cannot_stand_for_a_long_integer_key(kind, option, tmp_path):
     ids = pa.array(2**60 + KINDS)
-    model = gpuanom.fit(pa.table({"device": ids.cast(kind), "load": LOAD}), by="device")
+    exact, rounded = (pa.table({"device": ids.cast(own, safe=False), "load": LOAD}) for own in (kind, pa.float64()))
+    model = gpuanom.fit(exact, **{option: "device"})
     with pytest.raises(InputError, match=r"'device' holds .* a float that may stand for"):
-        model.predict(pa.table({"device": ids.cast(pa.float64(), safe=False), "load": LOAD}))
+        model.predict(rounded)
+    with pytest.raises(InputError, match=r"'device' holds .* a float that may stand for"):
+        gpuanom.fit(write(tmp_path, [exact, rounded]), **{option: "device"})
 
 
 def test_a_float_that_holds_an_integer_key_exactly_matches_it(tmp_path):
