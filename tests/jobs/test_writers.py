@@ -47,9 +47,9 @@ def scored(tmp_path):
     """A job's output for some tables, each in a file of its own."""
     folders = (tmp_path / str(index) for index in range(100))
 
-    def run(tables, **options):
+    def run(tables, size=None, **options):
         folder = next(folders)
-        return job(write(folder / "in", tables, row_group_size=3), folder / "out", **options)
+        return job(write(folder / "in", tables, row_group_size=size), folder / "out", **options)
 
     return run
 
@@ -60,7 +60,8 @@ def scored(tmp_path):
     [{"by": "hour(ts)"}, {"where": "ts >= '2024-02-01' and ts < '2024-02-03'"}, {"where": "ts < '2024-01-03'"}],
 )
 def test_times_in_utc_take_the_zone_of_the_other_files(zones, options, scored):
-    got = scored(halves(*map(in_zone, zones)), keep="ts", **options)
+    size = 4 if "where" in options else None  # The five hours between the zones then span whole row groups.
+    got = scored(halves(*map(in_zone, zones)), size, keep="ts", **options)
     assert got == scored(halves(TIMED, TIMED), keep="ts", **options)
 
 
