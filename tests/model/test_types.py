@@ -240,7 +240,8 @@ def test_a_number_in_place_of_a_label_that_it_cannot_spell_is_refused(rng, optio
     numbers, usual = frame.astype({"code": float}), frame["code"] != label
     with pytest.raises(InputError, match=re.escape(f"'code' holds {float(label)}")):
         model.anomaly_score(numbers)
-    with pytest.raises(InputError, match="may stand for"):
+    cause = "a float that may stand for any of several whole numbers" if len(label) == 20 else "may stand for text"
+    with pytest.raises(InputError, match=cause):
         model.score_rows([{"code": float(label), "load": 0}])
     np.testing.assert_array_equal(model.anomaly_score(numbers[usual]), model.anomaly_score(frame[usual]))
 
@@ -324,7 +325,7 @@ def labelled(codes, rng, **columns):
 def test_other_signs_of_a_rewritten_csv_file(tmp_path, rng, fitted, later):
     model = gpuanom.fit(labelled(fitted, rng), categorical="code")
     assert len(scores_of(as_csv(labelled(fitted, rng), tmp_path / "a.csv"), model, tmp_path)) == 600
-    with pytest.raises(InputError, match="may stand for"):
+    with pytest.raises(InputError, match="may stand for text"):
         scores_of(as_csv(labelled(later, rng), tmp_path / "a.csv"), model, tmp_path)
 
 
@@ -391,7 +392,8 @@ def test_padded_and_signed_text_matches_a_fitted_integer(rng):
 def test_a_long_label_is_refused_in_a_type_that_changes_it(rng, number, dtype):
     frame = pd.DataFrame({"code": [str(number), "12"] * 300, "load": rng.normal(size=600)})
     model = gpuanom.fit(frame, categorical="code")
-    with pytest.raises(InputError, match="may stand for"):
+    cause = "may stand for text" if dtype == "u8" else "a float that may stand for any of several whole numbers"
+    with pytest.raises(InputError, match=cause):
         model.anomaly_score(frame.assign(code=np.array([number, 12] * 300, dtype)))
 
 
