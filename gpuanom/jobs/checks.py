@@ -165,7 +165,7 @@ def _changes(
                 continue
         if change:
             yield feature.name, change
-    typed = model.columns.fitted_types(groups.keys if groups else ()).applied(examples)
+    typed = model.fitted_types.applied(examples)
     as_given, as_fitted = (read_fields(own, model.columns.categories) for own in (examples, typed))
     for index, levels in enumerate(model.columns.levels):
         at = n_numbers + index

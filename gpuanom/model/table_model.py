@@ -281,7 +281,7 @@ class TableModel:
         """The host's part of scoring: from Arrow columns that are named `inputs` to arrays. See `Columns.encode`."""
         for spellings, chunk in product(self._spellings, chunks):
             spellings.require_kept(chunk)
-        chunks = list(map(self._fitted_types.applied, chunks))
+        chunks = list(map(self.fitted_types.applied, chunks))
         rows = self.columns.encode(chunks, device, numbers)
         rows.lookups = {stage.name: stage.look_up(chunks) for stage in self.stages if stage.fields}
         return rows
@@ -390,7 +390,7 @@ class TableModel:
         return spellings_in(self.columns.schema)
 
     @cached_property
-    def _fitted_types(self) -> FittedTypes:
+    def fitted_types(self) -> FittedTypes:
         return self.columns.fitted_types(self.groups.keys if self.groups else ())
 
     def _score_records(self, rows: list[Record]) -> list[ScoredRow]:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial, reduce
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -85,7 +85,8 @@ def forget_types_without_values(source: Source, row_groups: Sequence[Piece]) -> 
 def _is_empty(source: Source, piece: Piece, path: Path) -> bool:
     name, *inner = path
     for rows in source.read(piece, [name], batch_rows=1 << 16, categories=(), use_threads=False):
-        values = reduce(pc.struct_field, ([own] for own in inner), piece.layout.plain(name, rows.columns[name]))
+        column = piece.layout.plain(name, rows.columns[name])
+        values = pc.struct_field(column, inner) if inner else column
         if values.is_null(nan_is_null=True).false_count:
             return False
     return True

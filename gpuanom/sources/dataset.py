@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from gpuanom.core.names import match_name
-from gpuanom.core.stopping import raise_if_stopped, stoppable_map
+from gpuanom.core.stopping import raise_if_stopped, stoppable, stoppable_map
 from gpuanom.core.threads import thread_count, thread_limit
 from gpuanom.errors import InputError, NoRowsError
 from gpuanom.sources.agreement import agree_on_field_names, agree_on_zones, disputed_zones, forget_types_without_values
@@ -156,7 +156,7 @@ class _Planner:
 
         file_rows, pieces = zip(*chain.from_iterable(stoppable_map(plan_run, indices[::step], threads)), strict=True)
         if all(rows is None for rows in file_rows):  # One file shows whether the folders' keys can be trusted.
-            stoppable_map(lambda file: self._describe(0, self._source.prepare(file)), files[:1], 1)
+            self._describe(0, stoppable(self._source.prepare)(files[0]))
         return file_rows, pieces
 
     def reconciled(self, pieces: Sequence[list[Piece]], needs: Needs) -> list[list[Piece]]:
