@@ -1,11 +1,13 @@
 """Passing a data frame through a table model, a batch at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pyarrow as pa
 
+from gpuanom.core.names import match_name
 from gpuanom.core.threads import parallel_ranges
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device, choose_device
@@ -28,6 +30,13 @@ def with_fitted_columns(frame: nw.DataFrame, names: list[str]) -> nw.DataFrame:
     native = native.rename(columns=str)
     levels = [name for name in native.index.names if name in names and name not in native.columns]
     return nw.from_native(native.assign(**{name: native.index.get_level_values(name) for name in levels}))
+
+
+def without_unused_columns(frame: Any, names: list[str]) -> Any:
+    """A Dask frame that reads only these columns. Each partition then goes through `with_fitted_columns`."""
+    labels = {str(label): label for label in frame.columns}
+    columns = (name for name in names if name in labels or name != frame.index.name)
+    return frame[[labels[match_name(name, labels, "The model")] for name in columns]]
 
 
 def map_frame(frame: nw.DataFrame, names: list[str], encode: Encode, compute: Compute, device: Device) -> Array:

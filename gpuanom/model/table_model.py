@@ -29,7 +29,7 @@ from gpuanom.model.batch import Batch, EncodedRows
 from gpuanom.model.columns import Columns
 from gpuanom.model.fields import Field, columns_of
 from gpuanom.model.fitted_types import FittedTypes
-from gpuanom.model.frames import map_frame, map_gpu_frame, with_fitted_columns
+from gpuanom.model.frames import map_frame, map_gpu_frame, with_fitted_columns, without_unused_columns
 from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
 from gpuanom.model.profile import Profile
@@ -411,16 +411,16 @@ class TableModel:
         ]
 
     def _apply(self, data: Any, method: str) -> Any:
-        if (frame := data if is_dask(data) else as_frame(data)) is None:
-            raise InputError(f"A table model finds its columns by name, and needs a frame, not {type(data).__name__}.")
-        if not is_dask(data) and frame.implementation.is_pandas():
-            frame = with_fitted_columns(frame, self.inputs)
-        labels = dict.fromkeys(label for label in getattr(frame, "columns", ()) if isinstance(label, str))
-        names = [match_name(name, labels, "The model") for name in self.inputs]
-        if is_dask(data):
+        if is_dask(data) and data.ndim == 2 and hasattr(data, "columns"):
             from gpuanom.inputs.dask.collections import apply_lazily
 
-            return apply_lazily(self, data[names], method, self.features)
+            return apply_lazily(self, without_unused_columns(data, self.inputs), method, self.features)
+        if (frame := as_frame(data)) is None:
+            raise InputError(f"A table model finds its columns by name, and needs a frame, not {type(data).__name__}.")
+        if frame.implementation.is_pandas():
+            frame = with_fitted_columns(frame, self.inputs)
+        labels = dict.fromkeys(label for label in frame.columns if isinstance(label, str))
+        names = [match_name(name, labels, "The model") for name in self.inputs]
         frame, compute = frame.select(nw.col(*names)), self.explain_batch if method == "explain" else self.score_batch
         if frame.implementation.is_cudf():
             result = map_gpu_frame(

@@ -1,9 +1,10 @@
 """A Dask frame as a source to fit on. Each partition is a row group."""
 
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from itertools import accumulate
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 from narwhals.dependencies import get_dask_dataframe
@@ -30,14 +31,17 @@ def is_dask_frame(data: object) -> bool:
 class DaskFrameSource(Source):
     """Inside `with_partitions` it reads the partitions of a Dask task. Anywhere else, it fetches them."""
 
-    def __init__(self, partitions: Sequence["Delayed"]) -> None:
+    def __init__(self, frame: Any) -> None:
         from dask import compute, delayed
 
-        self.partitions = partitions
-        self._lengths, schemas = zip(*compute(*map(delayed(_length_and_schema), partitions)), strict=True)
+        # As in pandas, a named index can be a key or a filter, but is not scored by default.
+        index = [] if frame.index.name in (None, *frame.columns) else [str(frame.index.name)]
+        self.partitions: Sequence[Delayed] = (frame.reset_index() if index else frame).to_delayed()
+        self._lengths, schemas = zip(*compute(*map(delayed(_length_and_schema), self.partitions)), strict=True)
         filled = [schema for schema, length in zip(schemas, self._lengths, strict=True) if length]
         kinds = {name: {own.field(name).type for own in filled} - {pa.null()} for name in schemas[0].names}
-        self._schema = pa.schema({name: common_type(own) for name, own in kinds.items()})
+        metadata = {"pandas": json.dumps({"index_columns": index})}
+        self._schema = pa.schema({name: common_type(own) for name, own in kinds.items()}, metadata)
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"partitions": ()}  # a task must not carry the whole graph
@@ -50,8 +54,7 @@ class DaskFrameSource(Source):
             raise InputError(
                 "`score` does not take a Dask frame. Score it with `model.anomaly_score(frame)`, or pass its files."
             )
-        frame = request.inputs
-        return cls((frame.reset_index() if frame.index.name else frame).to_delayed()), frame_listing()  # type: ignore[union-attr]
+        return cls(request.inputs), frame_listing()
 
     def describe(self, file: SourceFile) -> tuple[pa.Schema, list[RowGroup]]:
         return self._schema, list(map(RowGroup, accumulate(self._lengths, initial=0), self._lengths))

@@ -1,6 +1,7 @@
 """A frame gives the model and the scores of the same rows in a Parquet file."""
 
 import dask.dataframe as dd
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -91,3 +92,17 @@ REFUSED = {
 def test_what_cannot_be_read_is_refused(tmp_path, message):
     with pytest.raises(InputError, match=message):
         job(REFUSED[message](), tmp_path / "out")
+
+
+@pytest.mark.parametrize(("index", "drop", "by"), [("pump", True, "pump"), ("pump", False, "pump"), ("t", True, None)])
+def test_a_dask_frame_with_an_index_is_fitted_and_scored_as_in_pandas(rng, index, drop, by):
+    frame = pd.DataFrame(np.sort(rng.normal(size=(600, 3)), axis=0)).assign(pump=np.repeat(list("abc"), 200))
+    frame = frame.assign(t=np.linspace(0, 1, 600)).set_index(index, drop=drop)
+    lazy = dd.from_pandas(frame, 3)
+    expected, model = gpuanom.fit(frame, by=by), gpuanom.fit(lazy, by=by)
+    assert model.features == expected.features
+    assert model.anomaly_score(lazy).compute().tolist() == expected.anomaly_score(frame).tolist()
+    with pytest.raises(InputError, match="names the column '1'"):
+        model.anomaly_score(lazy.drop(columns=[1]))
+    with pytest.raises(InputError, match="needs a frame, not Series"):
+        model.anomaly_score(lazy[1])
