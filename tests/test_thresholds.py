@@ -1,5 +1,7 @@
 """Flagging thresholds and fences."""
 
+import pickle
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from gpuanom import GLOSH, ExtendedIsolationForest, IsolationForest, KernelDensi
 from gpuanom.core.fences import fence
 from gpuanom.core.quantiles import flagging_threshold
 from gpuanom.inputs.dask.quantile import exact_threshold
+from gpuanom.model.catalog import DETECTORS, detector_class
 
 
 def test_without_ties_the_threshold_is_the_quantile(rng):
@@ -117,3 +120,31 @@ def test_the_tail_guard_starts_at_the_fence(rng):
 def test_a_large_tie_at_the_top_is_explained(rng):
     with pytest.warns(UserWarning, match="30% of the rows tie"):
         assert 1 < flagging_threshold(np.repeat([1.0, 2.0], [700, 300]), 0.001) < 2
+
+
+OTHER_VALUES = {
+    "n_estimators": 7, "max_samples": 9, "max_features": 1, "bootstrap": True, "max_depth": 2, "tail_guard": True,
+    "extension_level": 1, "random_state": 5, "n_neighbors": 3, "method": "largest", "metric": "manhattan", "p": 1,
+    "bandwidth": 9.0, "kernel": "linear", "rtol": 0.5, "min_samples": 2, "min_cluster_size": 30,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_changed_parameters_change_no_score_until_the_next_fit(rng, name):
+    (X, new), detector = rng.normal(size=(2, 300, 3)), detector_class(name)()
+    detector.set_params(**{"novelty": True} if detector.compares_distances else {}).fit(X)
+    scores = detector.anomaly_score(new)
+    detector.set_params(**{key: value for key, value in OTHER_VALUES.items() if key in detector.get_params()})
+    for own in detector, pickle.loads(pickle.dumps(detector)), detector.from_state(detector.to_state(), "cpu"):
+        assert np.array_equal(own.anomaly_score(new), scores)
+    assert not np.array_equal(detector.fit(X).anomaly_score(new), scores)
+
+
+def test_a_model_that_does_not_record_its_fitted_method_takes_the_parameter(rng, monkeypatch):
+    X = rng.normal(size=(100, 3))
+    detector = NeighborDistance(method="largest", novelty=True).fit(X)
+    with monkeypatch.context() as patch:
+        patch.setattr(detector, "_as_fitted", {})  # as 0.2.0 saved it
+        pickled, state = pickle.dumps(detector), detector.to_state()
+    for own in pickle.loads(pickled), detector.from_state(state, "cpu"):
+        assert np.array_equal(own.anomaly_score(X), detector.anomaly_score(X))

@@ -20,6 +20,8 @@ def checked_weights(sample_weight: Data, count: int) -> np.ndarray:
         raise InputError(f"`sample_weight` has shape {weights.shape}, but X has {count} rows.")
     if not (np.isfinite(weights).all() and weights.min() >= 0):
         raise InputError("`sample_weight` must be finite and not negative.")
+    if weights.max() > np.finfo(np.float64).max / count:
+        raise InputError("`sample_weight` is too large to add up. Divide it by its largest value.")
     if not weights.any():
         raise InputError("`sample_weight` is zero for all rows; at least one weight must be non-zero.")
     return weights

@@ -29,6 +29,9 @@ class Estimator(BaseEstimator, ABC):
     device_: str
 
     _constraints: ClassVar[Constraints]
+    # Scoring reads these parameters from `_as_fitted`, since the threshold holds only for their values in the fit.
+    _scoring_parameters: ClassVar[tuple[str, ...]] = ()
+    _as_fitted: dict[str, Any]
     _cached: DeviceCache  # whatever is derived from the fit, for each device
     _fitted_attributes: frozenset[str] = frozenset()  # those that a model file restores
 
@@ -113,6 +116,7 @@ class Estimator(BaseEstimator, ABC):
         before = dict(self.__dict__)
         try:
             self.n_features_in_, self._cached = column_count, DeviceCache()
+            self._as_fitted = {name: getattr(self, name) for name in self._scoring_parameters}
             self.__dict__.pop("feature_names_in_", None)
             if names is not None:
                 self.feature_names_in_ = np.array(names, object)
@@ -126,7 +130,7 @@ class Estimator(BaseEstimator, ABC):
         self._require_fitted()
         state = self._state()
         names = getattr(self, "feature_names_in_", None)
-        state.values |= {
+        state.values |= self._as_fitted | {
             "detector": self._own_class().__name__,
             "n_features": self.n_features_in_,
             "feature_names": None if names is None else list(names),
@@ -138,6 +142,9 @@ class Estimator(BaseEstimator, ABC):
         count, names = state.values["n_features"], state.values["feature_names"]
         state.require(isinstance(count, int) and count > 0 and (names is None or len(names) == count), "column count")
         with self._new_fit(count, names):
+            self._as_fitted = {name: state.values.get(name, value) for name, value in self._as_fitted.items()}
+            for name, value in self._as_fitted.items():
+                state.require(any(allowed.contains(value) for allowed in self._constraints[name]), name)
             self._restore(state)
             self.offset_, self.device_ = float(state.array("offset", "f8", (1,))[0]), "cpu"
 
@@ -168,8 +175,8 @@ class Estimator(BaseEstimator, ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A parameter that is newer than the pickle gets its default.
-        defaults = {name: given.default for name, given in inspect.signature(self._own_class()).parameters.items()}
-        self.__dict__.update(defaults)
+        parameters = inspect.signature(self._own_class()).parameters
+        self.__dict__.update({name: state.get(name, given.default) for name, given in parameters.items()})
         if _PICKLED_MODEL in state:
             self._load(model_file.decode(state[_PICKLED_MODEL], "The pickled detector"))
         self.__dict__.update({name: value for name, value in state.items() if name != _PICKLED_MODEL})

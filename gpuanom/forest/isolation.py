@@ -10,7 +10,7 @@ from gpuanom.device import Device
 from gpuanom.errors import InputError
 from gpuanom.forest.base import Forest
 from gpuanom.forest.sklearn_export import exported_forest
-from gpuanom.forest.sklearn_import import SHARED_PARAMETERS, imported_state
+from gpuanom.forest.sklearn_import import SHARED_PARAMETERS, converted_offset, imported_state
 from gpuanom.inputs import Rows
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class IsolationForest(Forest):
         model = exported_forest(self._trees, self._scaling, sides, self.max_samples_, self._depth_limit(), labels)
         parameters = self.saved_parameters()
         model.set_params(**{name: parameters[name] for name in SHARED_PARAMETERS}, random_state=self.random_state)
-        model.offset_ = self.offset_
+        model.offset_ = converted_offset(self.offset_, self.max_samples_)
         if hasattr(self, "feature_names_in_"):
             model.feature_names_in_ = self.feature_names_in_.copy()
         return model

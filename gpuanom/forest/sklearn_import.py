@@ -8,8 +8,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpuanom.core.model_file import State
 from gpuanom.errors import InputError
-from gpuanom.forest.scaling import SCALE, SMALLEST, scaling_table
-from gpuanom.forest.trees import Trees, concatenate
+from gpuanom.forest.scaling import LARGEST, SCALE, SMALLEST, scaling_table
+from gpuanom.forest.trees import UNIT, Trees, average_path_length, concatenate
 
 if TYPE_CHECKING:
     from sklearn import ensemble
@@ -30,12 +30,14 @@ def imported_state(model: "ensemble.IsolationForest") -> State:
     )
 
     # scikit-learn compares float32 values as they are, so nothing is centred; a power of two changes no comparison.
-    columns, finite = trees.columns[:, 0], np.isfinite(trees.cuts)
-    largest = np.zeros(width)
-    np.maximum.at(largest, columns[finite], np.abs(trees.cuts[finite]))
-    scaling = scaling_table(np.zeros(width), largest * 2.0**-48)
-    cuts = (trees.cuts * scaling[columns, SCALE]).astype(np.float32)
-    lost = columns[(np.abs(cuts) < SMALLEST) & (cuts != 0)]
+    columns, sized = trees.columns[:, 0], np.isfinite(trees.cuts) & (trees.cuts != 0)
+    smallest, largest = np.full(width, np.finfo("f8").max), np.zeros(width)
+    np.minimum.at(smallest, columns[sized], np.abs(trees.cuts[sized]))
+    np.maximum.at(largest, columns[sized], np.abs(trees.cuts[sized]))
+    # The cuts go in the middle of the scaled range, which leaves room for trees that `warm_start` adds.
+    scaling = scaling_table(np.zeros(width), np.sqrt(smallest * largest))
+    cuts = trees.cuts * scaling[columns, SCALE]
+    lost = columns[sized & ((np.abs(cuts) < SMALLEST) | (np.abs(cuts) >= LARGEST))]
     if len(lost):
         raise InputError(f"Cannot reproduce this forest: its cuts in column {lost[0]} span more than 29 decades.")
 
@@ -44,9 +46,19 @@ def imported_state(model: "ensemble.IsolationForest") -> State:
     names = getattr(model, "feature_names_in_", None)
     values = {"parameters": parameters, "n_features": width, "feature_names": None if names is None else list(names)}
     values |= {"seed": 0, "sample_size": model._max_samples, "refuses_missing": True}
-    arrays = trees._replace(cuts=cuts)._asdict() | {"scaling": scaling, "offset": np.array([float(model.offset_)])}
+    offset = np.array([converted_offset(model.offset_, model._max_samples)])
+    arrays = trees._replace(cuts=cuts.astype(np.float32))._asdict() | {"scaling": scaling, "offset": offset}
     sides = [each.tree_.missing_go_to_left[each.tree_.children_left >= 0] == 0 for each in model.estimators_]
     return State(arrays | {"missing_goes_right": np.concatenate(sides).astype("u1")}, values)
+
+
+def converted_offset(offset: float, sample_size: int) -> float:
+    """The threshold moved by the most that the two libraries' scores can differ, so that rows on it stay unflagged.
+
+    A fitted threshold is often the very score of many equal rows. The fixed one, 0.5, is not moved.
+    """
+    rounding = 0.5 / UNIT / max(1.0, float(average_path_length(np.array(sample_size))))
+    return float(offset if offset == -0.5 else offset - rounding)
 
 
 def rounded_down(cuts: np.ndarray) -> np.ndarray:

@@ -20,9 +20,12 @@ _FEWEST_CHUNK_ROWS = 1 << 14  # Shorter chunks are quicker to join than to read 
 def as_frame(X: object) -> nw.DataFrame | None:
     if isinstance(X, pa.RecordBatch):
         X = pa.Table.from_batches([X])
-    frame = nw.from_native(X, pass_through=True)
+    try:
+        frame = nw.from_native(X, pass_through=True)
+    except nw.exceptions.DuplicateError as error:
+        raise InputError(f"The frame has several columns of one name. {error}") from None
     if isinstance(frame, nw.LazyFrame):
-        raise InputError("X is a lazy frame. Collect it first, or score its Parquet files with gpuanom.score.")
+        raise InputError("The input is a lazy frame. Collect it first, or pass its files to gpuanom.fit or score.")
     if not isinstance(frame, nw.DataFrame):
         return None
     return _with_dense_columns(frame) if frame.implementation.is_pandas() else frame

@@ -196,23 +196,28 @@ class NeighborDetector(Detector):
         scores[order] = self._score_queries(queries, device)
         return scores
 
-    def _explain(self, X: Array, device: Device, leave_out_match: bool | None = None) -> Array:
-        """The root mean square of each value's differences from those of the row's nearest distinct rows."""
+    def _explain(self, X: Array, device: Device) -> Array:
+        return self._gaps(X, device, leave_out_match=not self.novelty)
+
+    def _gaps(self, X: Array, device: Device, leave_out_match: bool, counts_repeats: bool = True) -> Array:
+        """The root mean square of each value's differences from those of the row's nearest rows."""
         xp, index = device.xp, self._index
         if not len(X):
             return xp.empty(X.shape)
         points, stretch = index.space.embed(X, device)
-        leave_out = len(index) > 1 and (not self.novelty if leave_out_match is None else leave_out_match)
-        skips = index.matches(points, device) if leave_out else xp.full(len(X), -1, "i4")
+        skips = index.matches(points, device) if leave_out_match and len(index) > 1 else xp.full(len(X), -1, "i4")
         queries, order = index.queries(points, stretch, skips, device)
         k = max(1, min(_EXPLAINING_NEIGHBORS, len(index) - 1))
-        squares = xp.zeros(points.shape)
-        for positions in self._nearest(queries, k, device).positions.T:
+        found, squares = self._nearest(queries, k, device), xp.zeros(points.shape)
+        # An equal row counts once, or a block of equal outliers would have nothing to differ from.
+        repeats = xp.where((found.distances > 0) & counts_repeats, index.tree(device).repeats[found.positions], 1)
+        counts = xp.clip(_EXPLAINING_NEIGHBORS - (xp.cumsum(repeats, axis=1, dtype="f8") - repeats), 0, repeats)
+        for positions, count in zip(found.positions.T, counts.T, strict=True):
             gaps = (index.tree(device).points.take(positions, axis=0) - queries.points).astype("f8", copy=False)
-            gaps *= gaps
+            gaps *= gaps * count[:, None]
             squares += gaps
         gaps = xp.empty(X.shape)
-        gaps[order] = xp.sqrt(squares[:, : X.shape[1]] / k)
+        gaps[order] = xp.sqrt(squares[:, : X.shape[1]] / counts.sum(axis=1)[:, None])
         return times_power_of_two(gaps, (0 if stretch is None else stretch[:, None]) - index.space.exponent, xp)
 
     def rank_matrix(self, X: Array, device: Device) -> Array:
@@ -221,7 +226,7 @@ class NeighborDetector(Detector):
 
     def explain_matrix(self, X: Array, device: Device) -> Array:
         """Each column's contribution to the scores of `rank_matrix`."""
-        return self._explain(X, device, leave_out_match=True)
+        return self._gaps(X, device, leave_out_match=True)
 
     def _nearest(self, queries: Queries, k: int, device: Device) -> Neighbors:
         return nearest(self._index, queries, k, self._search_algorithm, device)

@@ -69,6 +69,8 @@ class NeighborDistance(NeighborDetector):
         "p": [NONE, POWER],
     }
 
+    _scoring_parameters = ("method",)
+
     n_neighbors: int
     method: str
 
@@ -96,8 +98,8 @@ class NeighborDistance(NeighborDetector):
         return rows.spread(_own_distances, payload, len(self._index), device)[0]
 
     def _score_queries(self, queries: Queries, device: Device) -> Array:
-        k = min(self.n_neighbors_, len(self._index))
-        return _distances(self._index, self.n_neighbors_, self.method, self._search_algorithm, queries, k, device)
+        k, method = min(self.n_neighbors_, len(self._index)), self._as_fitted["method"]
+        return _distances(self._index, self.n_neighbors_, method, self._search_algorithm, queries, k, device)
 
     def _state(self) -> State:
         state = super()._state()

@@ -1,7 +1,7 @@
 """Kernel density estimation."""
 
 import math
-from dataclasses import replace
+from types import ModuleType
 from typing import ClassVar, Self
 
 import numpy as np
@@ -113,6 +113,8 @@ class KernelDensity(NeighborDetector):
         "metric_params": [NONE, METRIC_PARAMS],
     }
 
+    _scoring_parameters = "kernel", "rtol", "n_neighbors"
+
     bandwidth: float | str
     kernel: str
     rtol: float
@@ -148,7 +150,8 @@ class KernelDensity(NeighborDetector):
         y : None
             Ignored, as in scikit-learn.
         sample_weight : array of shape (n_samples,), optional
-            The weight of each row. If all weights are whole numbers, they count repeats of their rows.
+            The weight of each row. If all weights are whole numbers, they count repeats of their rows, and a row
+            with many repeats is no outlier. Divide other weights, such as a survey's, by their sum.
 
         Returns
         -------
@@ -213,14 +216,14 @@ class KernelDensity(NeighborDetector):
         (5, 2)
         """
         self._require_fitted()
-        if self._fitted_kernel not in ("gaussian", "tophat"):
-            raise NotImplementedError(f"sample needs the `kernel` 'gaussian' or 'tophat', not {self._fitted_kernel!r}.")
+        if (kernel := self._as_fitted["kernel"]) not in ("gaussian", "tophat"):
+            raise NotImplementedError(f"sample needs the `kernel` 'gaussian' or 'tophat', not {kernel!r}.")
         if not whole_number(0).contains(n_samples):
             raise InputError(f"`n_samples` must be {whole_number(0).description}, not {n_samples!r}.")
         random, index = check_random_state(random_state), self._index
         weights = index.repeats if self._weights is None else self._weights
         centers = index.points[random.choice(len(index), n_samples, p=weights / weights.sum())].astype(np.float64)
-        offsets = random_offsets(self._fitted_kernel, index.space.norm, centers.shape, random)
+        offsets = random_offsets(kernel, index.space.norm, centers.shape, random)
         return times_power_of_two(centers, -index.space.exponent, np) + self.bandwidth_ * offsets
 
     def _neighbors_asked(self) -> int:
@@ -242,57 +245,65 @@ class KernelDensity(NeighborDetector):
         kept = weights > 0
         precise |= weights[kept].min() < _FLOAT32_WEIGHT_RANGE * weights.max()
         self._index, positions = Index.build(X[device.put(kept)], metric, device, precise)
-        self._weights = np.bincount(to_host(positions), weights[kept])
-        self._point_scores = device.get(self._fit_points(rows, positions, device, counted))
+        points = to_host(positions)
+        self._weights = np.bincount(points, weights[kept])
+        if self._weights.sum() <= (1 if counted else weights.max()):
+            raise InputError("`sample_weight` gives one row all of the weight, which leaves it no neighbours.")
+        own = 1.0 if counted else self._weights / self._index.repeats
+        size = self._weights.sum() if counted else self._weights.sum() ** 2 / (weights * weights).sum()
+        elsewhere = device.get(self._fit_density(rows, size, device))
+        self._point_scores = self._left_out_scores(elsewhere, self._weights, own, np)
         self.training_scores_ = np.empty(len(rows))
-        self.training_scores_[kept] = self._point_scores[to_host(positions)]
+        own = 1.0 if counted else weights[kept]
+        self.training_scores_[kept] = self._left_out_scores(elsewhere[points], self._weights[points], own, np)
         self.training_scores_[~kept] = to_host(self._score(X[device.put(~kept)], device))
 
-    def _fit_points(self, rows: Rows, positions: Array, device: Device, counted: bool = True) -> Array:
-        """If weights are `counted`, a row is one unit of its point's weight. Otherwise it is an equal part of it."""
+    def _fit_points(self, rows: Rows, positions: Array, device: Device) -> Array:
+        elsewhere = self._fit_density(rows, self._index.row_count, device)
+        return self._left_out_scores(elsewhere, self._density().point_weights(device), 1.0, device.xp)
+
+    def _fit_density(self, rows: Rows, sample_size: float, device: Device) -> Array:
+        """Choose the bandwidth, and return the log density that each point gets from the other points."""
         check_neighbor_pairs("n_neighbors", len(self._index), min(self._neighbors_asked(), len(self._index)))
-        xp, index = device.xp, self._index
-        density = Density(index, self._weights, self.kernel, self.rtol, self.n_neighbors, self._search_algorithm)
-        weights = density.point_weights(device)
-        own = xp.ones(len(index)) if counted else weights / index.tree(device).repeats
-        total = float(index.row_count if self._weights is None else self._weights.sum())
-        others = total - own
-        if not others.all():
-            raise InputError("`sample_weight` gives one row all of the weight, which leaves it no neighbours.")
         if isinstance(self.bandwidth, str):
-            size = total if counted else total**2 / float((weights * own).sum())
-            self.bandwidth_ = choose_bandwidth(self.bandwidth, density, self._point_weights(), size, device)
+            weights = self._point_weights()
+            self.bandwidth_ = choose_bandwidth(self.bandwidth, self._density(), weights, float(sample_size), device)
         else:
             self.bandwidth_ = float(self.bandwidth)
-        self._fitted_kernel = self.kernel
-        density = replace(density, bandwidth=self.bandwidth_)
-        (elsewhere,) = rows.spread(own_log_density, density, len(index), device)
+        return rows.spread(own_log_density, self._density(self.bandwidth_), len(self._index), device)[0]
+
+    def _left_out_scores(self, elsewhere: Array, point_weights: Array, own: Array | float, xp: ModuleType) -> Array:
+        """The scores of rows that leave their `own` weight out of their point's."""
+        total = float(self._index.row_count if self._weights is None else self._weights.sum())
         with np.errstate(divide="ignore"):
-            from_repeats = xp.log((weights - own) / total) + density.log_peak
-        return xp.log(others / total) - xp.logaddexp(elsewhere, from_repeats)
+            from_repeats = xp.log((point_weights - own) / total) + self._density(self.bandwidth_).log_peak
+        return np.log((total - own) / total) - xp.logaddexp(elsewhere, from_repeats)
+
+    def _density(self, bandwidth: float = 1.0) -> Density:
+        algorithm = self._search_algorithm
+        return Density(self._index, self._weights, **self._as_fitted, algorithm=algorithm, bandwidth=bandwidth)
 
     def _score_queries(self, queries: Queries, device: Device) -> Array:
-        settings = self._fitted_kernel, self.rtol, self.n_neighbors, self._search_algorithm, self.bandwidth_
-        return -Density(self._index, self._weights, *settings).log_density(queries, device)
+        return -self._density(self.bandwidth_).log_density(queries, device)
 
     def _point_weights(self) -> np.ndarray | None:
         return super()._point_weights() if self._weights is None else self._weights
 
     def _contamination_threshold(self, scores: Result, weights: np.ndarray | None) -> float:
         """Always finite, so that a row of zero density is always flagged."""
-        return min(super()._contamination_threshold(scores, weights), self._worst_finite_score())
+        worst = self._worst_finite_score(self.training_scores_[slice(None) if weights is None else weights > 0])
+        return min(super()._contamination_threshold(scores, weights), worst)
 
-    def _worst_finite_score(self) -> float:
-        """The largest training score. If that is infinite, a finite score that no reached row exceeds."""
-        scores = self.training_scores_
+    def _worst_finite_score(self, scores: np.ndarray) -> float:
+        """The largest of these training scores. If that is infinite, a finite score that no reached row exceeds."""
         return float(min(scores.max(), scores.max(where=np.isfinite(scores), initial=self._auto_threshold())))
 
     def rank_matrix(self, X: Array, device: Device) -> Array:
         """Finite scores: rows that a compact kernel does not reach rank above all others, by their distance."""
         xp, scores = device.xp, super().rank_matrix(X, device)
         if len(unreached := xp.flatnonzero(xp.isinf(scores))):
-            gaps = self._explain(X[unreached], device, leave_out_match=True) / self.bandwidth_
-            worst = self._cached(device, "worst", self._worst_finite_score)
+            gaps = self._gaps(X[unreached], device, leave_out_match=True, counts_repeats=False) / self.bandwidth_
+            worst = self._cached(device, "worst", lambda: self._worst_finite_score(self._point_scores))
             scores[unreached] = worst + _UNREACHED_MARGIN + xp.log1p(xp.sqrt(sum_columns(gaps * gaps)))
         return scores
 
@@ -302,7 +313,6 @@ class KernelDensity(NeighborDetector):
     def _state(self) -> State:
         state = super()._state()
         state.arrays["bandwidth"] = np.array([self.bandwidth_])
-        state.values["kernel"] = self._fitted_kernel
         if self._weights is not None:
             state.arrays["weights"] = self._weights
         return state
@@ -310,7 +320,7 @@ class KernelDensity(NeighborDetector):
     def _restore(self, state: State) -> None:
         super()._restore(state)
         state.require(self._index.space.metric != "cosine", "metric")
-        self.bandwidth_, self._fitted_kernel = float(state.array("bandwidth", "f8", (1,))[0]), state.values["kernel"]
-        state.require(0 < self.bandwidth_ < math.inf and self._fitted_kernel in KERNELS, "kernel or bandwidth")
+        self.bandwidth_ = float(state.array("bandwidth", "f8", (1,))[0])
+        state.require(0 < self.bandwidth_ < math.inf, "bandwidth")
         self._weights = state.array("weights", "f8", (len(self._index),)) if "weights" in state.arrays else None
         state.require(self._weights is None or 0 < self._weights.min() <= self._weights.sum() < math.inf, "weights")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import fsspec
-import narwhals as nw
 import numpy as np
 import pyarrow as pa
 
@@ -76,8 +75,6 @@ def arrow_table(data: object, keep_index: bool = True) -> pa.Table | None:
     """The table that the frame would be in a Parquet file, or None if `data` is not a frame."""
     if isinstance(data, pa.Table | pa.RecordBatch):
         return data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
-    if isinstance(nw.from_native(data, pass_through=True), nw.LazyFrame):
-        raise InputError("The input is a lazy frame. Collect it first, or pass the files that it reads.")
     if (frame := as_frame(data)) is None:
         return None
     try:

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import gpuanom
 from gpuanom import IsolationForest
 from gpuanom.device import CPU
+from gpuanom.inputs import as_rows
 from gpuanom.inputs.dask import collections, quantile
 from gpuanom.inputs.dask.tasks import Workers
 from gpuanom.model.catalog import DETECTORS, detector_class
@@ -61,6 +62,15 @@ def test_models_and_scores_equal_the_in_memory_ones(name, kind):
         if whole is FRAME and method != "explain":
             expected = pd.Series(expected, FRAME.index, name=method)
         (da if whole is X else dd).utils.assert_eq(result, expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "Float32", "float32[pyarrow]", "int32", "object"])
+def test_a_collection_is_read_in_the_precision_of_the_same_rows_in_memory(dtype):
+    frame = (FRAME * 100).round().astype(dtype)
+    with dask.config.set({"dataframe.convert-string": False}):
+        assert collections.DaskRows(dd.from_pandas(frame, 2)).dtype == as_rows(frame).dtype
+    matrix = frame.to_numpy()
+    assert collections.DaskRows(da.from_array(matrix, 1000)).dtype == as_rows(matrix).dtype
 
 
 @pytest.mark.parametrize("name", DETECTORS)

@@ -143,12 +143,34 @@ def test_from_sklearn(parameters, device, rng):
     np.testing.assert_allclose(ours.decision_function(frame), theirs.decision_function(frame), atol=1e-6)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_converted_forests_give_rows_on_the_threshold_the_same_label(seed):
+    X = np.random.default_rng(seed).random((2000, 4)) < 0.1
+    options = {"n_estimators": 10, "contamination": 0.1, "random_state": seed}
+    theirs, ours = ensemble.IsolationForest(**options).fit(X), IsolationForest(**options).fit(X)
+    assert (theirs.decision_function(X) == 0).any()
+    assert np.array_equal(IsolationForest.from_sklearn(theirs).predict(X), theirs.predict(X))
+    ours.offset_ = np.sort(ours.score_samples(X))[200]
+    assert np.array_equal(ours.to_sklearn().predict(X), ours.predict(X))
+
+
+def test_a_converted_forest_grows_more_trees_on_wider_rows(rng):
+    X, new = rng.normal(size=(1000, 3)), [[0, 0, 0], [50, 50, 50], [900, 900, 900]]
+    theirs = ensemble.IsolationForest(n_estimators=5, random_state=0).fit(X)
+    forests = IsolationForest.from_sklearn(theirs), theirs
+    scores = [own.set_params(warm_start=True, n_estimators=100).fit(100 * X).score_samples(new) for own in forests]
+    np.testing.assert_allclose(*scores, atol=0.04)
+
+
 def test_from_sklearn_refuses_what_it_cannot_reproduce(rng):
     X = rng.random((50, 2))
     with pytest.raises(NotFittedError):
         IsolationForest.from_sklearn(ensemble.IsolationForest())
     with pytest.raises(ValueError, match="RandomTreesEmbedding"):
         IsolationForest.from_sklearn(ensemble.RandomTreesEmbedding().fit(X))
+    stretched = ensemble.IsolationForest(n_estimators=3, random_state=0).fit([[0], [1e-3], [1e30]])
+    with pytest.raises(ValueError, match="29 decades"):
+        IsolationForest.from_sklearn(stretched)
     state = IsolationForest.from_sklearn(ensemble.IsolationForest(n_estimators=3).fit(X)).to_state()
     del state.arrays["missing_goes_right"]  # as 0.1 saved it
     with pytest.raises(ValueError, match="NaN"):

@@ -14,6 +14,19 @@ def test_contributions_are_gaps_to_the_neighbours(device, rng, novelty):
     close(LocalOutlierFactor(novelty=novelty, device=device).fit(X).explain(X), expected)
 
 
+@pytest.mark.parametrize("novelty", [False, True])
+def test_among_few_distinct_rows_only_the_odd_value_contributes(device, rng, novelty):
+    X, odd = np.column_stack([100 * rng.integers(0, 2, 600), rng.integers(0, 3, 600)]).astype(float), [[0, 30]]
+    detector = LocalOutlierFactor(novelty=novelty, device=device).fit(X if novelty else np.vstack([X, odd]))
+    close(detector.explain(odd), [[0, 28]])
+
+
+def test_a_block_of_equal_outliers_is_explained(rng):
+    X = np.vstack([rng.normal(size=(300, 2)), [[0, 30]] * 40])
+    first, second = LocalOutlierFactor(novelty=True).fit(X).explain(X[-1:])[0]
+    assert second > 25 and first < 2
+
+
 def explained(kind, novelty, X, planted):
     if novelty:
         return kind(novelty=True).fit(X).explain(planted)

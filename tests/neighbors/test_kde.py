@@ -156,6 +156,24 @@ def test_weights_of_any_range(device, rng):
     within_bound(detector.score_samples(X), oracle.log_density(X, 0.1, new=X, weights=weights))
 
 
+def test_equal_rows_each_leave_out_their_own_weight(device, rng):
+    X, weights = np.vstack([rng.normal(size=(100, 3)), [[8, 8, 8]] * 2]), np.append(np.ones(100), [5.5, 1e-6])
+    scores = KernelDensity(bandwidth=0.5, device=device).fit(X, sample_weight=weights).training_scores_
+    for row in 100, 101:
+        others = np.arange(102) != row
+        within_bound(-scores[[row]], oracle.log_density(X[others], 0.5, new=X[[row]], weights=weights[others]))
+
+
+def test_rows_of_no_weight_do_not_move_the_threshold(rng):
+    X, detector = rng.normal(size=(1000, 3)), KernelDensity(kernel="tophat", bandwidth=0.7, contamination=0)
+    close(detector.fit(X, sample_weight=np.arange(1000) < 500).offset_, detector.fit(X[:500]).offset_)
+
+
+def test_weights_that_overflow_are_refused():
+    with pytest.raises(InputError, match="too large to add up"):
+        KernelDensity(contamination=0.1).fit(np.eye(30), sample_weight=1e307)
+
+
 def test_one_row_with_all_the_weight_is_refused(rng):
     with pytest.raises(InputError, match="no neighbours"):
         KernelDensity().fit(rng.normal(size=(3, 3)), sample_weight=[0, 1, 0])

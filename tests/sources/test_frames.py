@@ -84,6 +84,7 @@ REFUSED = {
     "column b .* one type": lambda: pd.DataFrame({"a": [1, 2], "b": [1, "x"]}),
     "no rows in the frame": lambda: TABLE.slice(0, 0),
     "two columns named 'a'": lambda: pa.table([[1], [2]], ["a", "a"]),
+    "several columns of one name": lambda: pd.DataFrame([[1, 2]], columns=["a", "a"]),
     "a list of them, or a data frame": lambda: TABLE["fare"].to_numpy(),
 }
 

@@ -21,7 +21,7 @@ from gpuanom.inputs.dask.shipping import current_client, ship
 from gpuanom.inputs.dask.tasks import Workers
 from gpuanom.inputs.dask.worker import threads_per_task
 from gpuanom.inputs.frames import feature_names, like_frame
-from gpuanom.inputs.rows import RangeFunction
+from gpuanom.inputs.rows import RangeFunction, working_dtype
 
 # A smaller model is embedded in the graph, which then runs under any scheduler.
 _MOST_EMBEDDED_BYTES = 1 << 21
@@ -53,8 +53,7 @@ class DaskRows(Rows):
         else:
             self._lengths = np.array(dask.compute(*map(dask.delayed(_length), self._blocks)))
         self.shape, self.names = (int(self._lengths.sum()), X.shape[1]), _names(X)
-        is_single = all(kind == np.float32 for kind in ([X.dtype] if isinstance(X, da.Array) else X.dtypes))
-        self.dtype = np.dtype("f4" if is_single else "f8")
+        self.dtype = working_dtype(X.dtype) if isinstance(X, da.Array) else as_rows(X._meta).dtype
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         distinct, inverse = np.unique(positions, return_inverse=True)
