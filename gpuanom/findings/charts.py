@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuanom.core.text import number, percent, plural, shortened
+from gpuanom.core.text import VALUE_DIGITS, digits_between, number, percent, plural, shortened
 from gpuanom.findings.places import Level, Measure, Places, Suspects, natural_order
 from gpuanom.model.profile import ABOVE, BELOW, BINS, MISSING
 from gpuanom.model.reasons import Feature
@@ -168,7 +168,8 @@ def series_chart(series: Series, title: str, note: str) -> Chart:
     upper, lower = (points(series.times[corners], edge[corners]) for edge in (series.highs, series.lows))
     lines = [Line(upper + lower[::-1], "band"), Line(points(series.times, series.values), "series")]
     x_ticks = [Tick(place, series.write_time(first + place * (last - first))) for place in (0.17, 0.5, 0.83)]
-    y_ticks = [Tick((value - low) / (high - low), number(value)) for value in _round_numbers(low, high, 5)]
+    digits = max(VALUE_DIGITS, digits_between(low, high))
+    y_ticks = [Tick((value - low) / (high - low), number(value, digits)) for value in _round_numbers(low, high, 5)]
     (dot,) = points(np.array([series.time]), np.array([series.value]))
     return Chart(title, [], x_ticks, y_ticks, note, lines=lines, dot=dot)
 

@@ -10,7 +10,6 @@ from gpuanom.core.text import percent, plural
 from gpuanom.findings.findings import Findings
 from gpuanom.model.fields import leaves
 from gpuanom.model.roles import GROUP_KEY, describe_role
-from gpuanom.model.stages.missing import MissingValues
 
 
 class ColumnLine(NamedTuple):
@@ -78,5 +77,4 @@ def _with_category(line: ColumnLine, findings: Findings, index: int) -> ColumnLi
     usual = plural(len(counts), "value")
     if len(counts) > 1:
         usual += f"; the commonest is in {percent(counts[0] / model.sample_rows)} of rows"
-    shares = next(stage.shares for stage in model.stages if isinstance(stage, MissingValues))
-    return line._replace(usual=usual, missing=f"{percent(shares[index])} when fitted")
+    return line._replace(usual=usual, missing=f"{percent(model.fitted_missing_share(index))} when fitted")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from gpuanom.findings.as_read import RowsAsRead
 from gpuanom.findings.places import Places
 from gpuanom.findings.triage import Group, Kind, TopRow, group_rows, hint_of
 from gpuanom.model.fields import read_fields
@@ -28,6 +29,7 @@ class RowSeries(NamedTuple):
 class Findings:
     top: pa.Table
     inputs: pa.RecordBatch  # the top rows' input columns, under the scored table's names
+    as_read: RowsAsRead  # the same columns
     file_indices: np.ndarray
     model: TableModel
     input_names: Sequence[str]  # the scored table's spellings of `model.inputs`
@@ -36,11 +38,14 @@ class Findings:
 
     @cached_property
     def features(self) -> list[Feature]:
-        return number_features(self.model.columns, self.model.profile, self._chunk.schema, self.feature_names)
+        schema = self.inputs.select(self.input_names).rename_columns(self.model.inputs).schema
+        return number_features(self.model.columns, self.model.profile, schema, self.feature_names)
 
     @cached_property
     def rows(self) -> list[TopRow]:
-        reasons = self.model.reasons(self._chunk, self.feature_names)
+        reasons = self._model_inputs.map(
+            lambda chunk: np.fromiter(self.model.reasons(chunk, self.feature_names, self.features), object)
+        )
         return list(map(TopRow, reasons, self.file_indices.tolist(), self.top["is_anomaly"].to_pylist()))
 
     @cached_property
@@ -58,10 +63,7 @@ class Findings:
         ties = scores[1:] == scores[:-1]  # only rows with equal scores can be identical, and those are adjacent
         if ties.any():
             tied = np.flatnonzero(np.append(ties, False) | np.append(False, ties))
-            chunk, columns, groups = self._chunk.take(tied), self.model.columns, self.model.groups
-            values = read_fields(chunk, [*columns.numbers, *columns.categories])
-            values += [key.values(chunk) for key in (groups.keys if groups else ())]
-            keys = reduce(combine_keys, map(keys_of, values))
+            keys = self._model_inputs.taken(tied).map(self._row_keys)
             _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
             originals[tied] = tied[firsts[inverse]]
         return originals
@@ -103,5 +105,11 @@ class Findings:
         return table
 
     @cached_property
-    def _chunk(self) -> pa.RecordBatch:
-        return self.inputs.select(self.input_names).rename_columns(self.model.inputs)
+    def _model_inputs(self) -> RowsAsRead:
+        return self.as_read.selected(self.input_names, self.model.inputs)
+
+    def _row_keys(self, chunk: pa.RecordBatch) -> np.ndarray:
+        chunk, columns, groups = self.model.fitted_types.applied(chunk), self.model.columns, self.model.groups
+        values = read_fields(chunk, [*columns.numbers, *columns.categories])
+        values += [key.values(chunk) for key in (groups.keys if groups else ())]
+        return reduce(combine_keys, map(keys_of, values))

@@ -91,7 +91,8 @@ class Places:
     """A table's places, and those that stand out. `gappy_columns` counts the scored columns with missing values."""
 
     def __init__(self, files: FileCounts, gappy_columns: int) -> None:
-        self.files, self.levels = files, _levels(files.names)
+        self.files = files
+        self.levels = [level for level in _levels(files.names) if np.count_nonzero(level.sums(files.rows)) > 1]
         self.flagged = Measure(files.flagged, files.rows)
         self.missing = Measure(files.missing, files.rows, max(gappy_columns, 1), _SOME_OF_A_COLUMN, _MOST_OF_A_COLUMN)
         self.with_many_flagged, self.with_many_missing = self._suspects(self.flagged), self._suspects(self.missing)
@@ -124,14 +125,14 @@ class Places:
 
 
 def _levels(names: Sequence[str]) -> list[Level]:
-    """The levels that have several places, finest first."""
+    """Finest first."""
     folders = _level(None, "folder", [posixpath.dirname(name) or "." for name in names])
     partitions = [partition_of(folder) for folder in folders.labels]
     levels = [Level(None, "file", list(names), np.arange(len(names))), folders]
     for key in dict.fromkeys(key for partition in partitions for key in partition):
         of_folders = _level(key, key, [partition.get(key) or "(null)" for partition in partitions])
         levels.append(of_folders._replace(of_file=of_folders.of_file[folders.of_file]))
-    return sorted((level for level in levels if len(level.labels) > 1), key=lambda level: -len(level.labels))
+    return sorted(levels, key=lambda level: -len(level.labels))
 
 
 def _level(key: str | None, noun: str, labels: list[str]) -> Level:

@@ -107,7 +107,8 @@ def _looks_like_a_placeholder(reason: Reason, feature: Feature) -> bool:
         return is_past_fence and not feature.low <= value <= feature.high  # in the whole table, not only in a group
     # A placeholder in more than 5% of rows moves the fence and the usual range out to itself.
     is_outermost = is_past_fence or not feature.low < value < feature.high
-    return is_outermost and (value in _INTEGER_LIMITS or bool(_NINES.fullmatch(f"{value:.7g}")))
+    is_nines = any(_NINES.fullmatch(f"{value:.{digits}g}") for digits in (7, 15))  # in float32 or float64
+    return is_outermost and (value in _INTEGER_LIMITS or is_nines)
 
 
 def _placeholders(rows: _Rows) -> Iterator[Group]:

@@ -15,7 +15,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 def writer_for(kind: pa.DataType) -> Callable[[float, int], str]:
     """A function that writes a scored value, which is a double, in the units of a column of this type."""
     if pa.types.is_boolean(kind):
-        return lambda value, digits: "true" if value else "false"
+        return lambda value, digits: {"0": "false", "1": "true"}.get(text := number(value, digits), text)
     if pa.types.is_duration(kind):
         return lambda value, digits: f"{number(value, digits)} s"
     if is_moment(kind):

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 UUID_PATTERN = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+BINARY_TYPES = pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(16)  # Polars reads UUIDs as plain bytes.
 
 
 def uuids_as_text(uuids: pa.Array) -> pa.Array:

@@ -24,7 +24,6 @@ from gpuanom.model.fields import read_fields
 from gpuanom.model.quantile_bins import MISSING_BIN
 from gpuanom.model.reasons import Feature, number_features
 from gpuanom.model.stages.groups import GroupBaseline
-from gpuanom.model.stages.missing import MissingValues
 from gpuanom.model.table_model import TableModel
 
 # Any share has changed if it moves this far, as half of a bell curve does when it shifts by two thirds of its spread.
@@ -126,11 +125,13 @@ class _Counts:
         return self.now / self.now.sum() - self.fitted / self.fitted.sum()
 
 
-def check_columns(model: TableModel, tally: Tally, names: Sequence[str], examples: pa.RecordBatch) -> list[Check]:
+def check_columns(
+    model: TableModel, tally: Tally, names: Sequence[str], examples: Sequence[pa.RecordBatch]
+) -> list[Check]:
     """The changes in the tallied rows, largest first.
 
     `names` are the table's spellings of the model's features. The model keeps only hashes of a category's values, so a
-    message can quote a value only if it is in `examples`, which holds the model's inputs for some of the rows.
+    message can quote a value only if it is in `examples`, which hold the model's inputs for some of the rows.
     """
     changes = _changes(model, tally, names, examples) if tally.census.effective_rows else ()
     checks = [
@@ -141,7 +142,7 @@ def check_columns(model: TableModel, tally: Tally, names: Sequence[str], example
 
 
 def _changes(
-    model: TableModel, tally: Tally, names: Sequence[str], examples: pa.RecordBatch
+    model: TableModel, tally: Tally, names: Sequence[str], examples: Sequence[pa.RecordBatch]
 ) -> Iterator[tuple[str, _Change]]:
     census, groups, n_numbers = tally.census, model.groups, len(model.columns.numbers)
     needed = math.log(_CHECKS_PER_COLUMN * len(names) / FALSE_ALARM_RATE)
@@ -165,14 +166,16 @@ def _changes(
                 continue
         if change:
             yield feature.name, change
-    typed = model.fitted_types.applied(examples)
-    as_given, as_fitted = (read_fields(own, model.columns.categories) for own in (examples, typed))
+    typed = list(map(model.fitted_types.applied, examples))
+    as_given, as_fitted = ([read_fields(chunk, model.columns.categories) for chunk in own] for own in (examples, typed))
     for index, levels in enumerate(model.columns.levels):
         at = n_numbers + index
-        fitted = _fitted_codes(levels.counts, _fitted_missing(model, at), model.sample_rows)
+        fitted = _fitted_codes(
+            levels.counts, round(model.fitted_missing_share(at) * model.sample_rows), model.sample_rows
+        )
         own = counts(fitted, census.normal_codes[index] + census.flagged_codes[index])
         yield from ((names[at], change) for change in _missing(own.share(MISSING_CODE)))
-        quoted = partial(_quoted, as_given[index], levels.codes(as_fitted[index]))
+        quoted = partial(_quoted, [own[index] for own in as_given], [levels.codes(own[index]) for own in as_fitted])
         if change := _category_change(own, levels.counts, census.extremes[at], quoted, every):
             yield names[at], change
     if groups:
@@ -258,12 +261,6 @@ def _run(start: int, stop: int, cuts: np.ndarray, feature: Feature) -> str:
     return " and ".join(bounds)
 
 
-def _fitted_missing(model: TableModel, feature: int) -> int:
-    """The stages are fitted without the rows that lack every feature, so those are added back."""
-    (stage,), kept = (stage for stage in model.stages if isinstance(stage, MissingValues)), len(model.sample_scores)
-    return round(stage.shares[feature] * kept) + model.sample_rows - kept
-
-
 def _fitted_codes(level_rows: np.ndarray, missing: int, n_rows: int) -> np.ndarray:
     """The counts by code that more rows like the fitted ones would have.
 
@@ -275,10 +272,13 @@ def _fitted_codes(level_rows: np.ndarray, missing: int, n_rows: int) -> np.ndarr
     return counts
 
 
-def _quoted(values: pa.Array, codes: np.ndarray, code: int) -> str | None:
-    """The first of `values` that has this code, in quotes."""
-    found = values.take(np.flatnonzero(codes == code)[:1]).cast(stored_type(values.type))
-    return next((repr(shortened(text or "", _LONGEST_VALUE)) for text in as_texts(pa.chunked_array([found]))), None)
+def _quoted(chunks: Sequence[pa.Array], codes: Sequence[np.ndarray], code: int) -> str | None:
+    """The first value in `chunks` that has this code, in quotes."""
+    for values, own in zip(chunks, codes, strict=True):
+        found = values.take(np.flatnonzero(own == code)[:1]).cast(stored_type(values.type))
+        for text in as_texts(pa.chunked_array([found])):
+            return repr(shortened(text or "", _LONGEST_VALUE))
+    return None
 
 
 def _category_change(

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuanom.core.storage import write_bytes
+from gpuanom.findings.as_read import RowsAsRead
 from gpuanom.findings.findings import Findings
 from gpuanom.findings.labels import input_columns
 from gpuanom.findings.places import FileCounts, Places
@@ -46,6 +47,7 @@ def write_results(
     out: Output,
     dataset: Dataset,
     top: pa.Table,
+    as_read: RowsAsRead,
     model: TableModel,
     tally: Tally,
     manifest: dict[str, Any],
@@ -56,7 +58,7 @@ def write_results(
     files = FileCounts([file["file"] for file in manifest["inputs"]], *tally.files[:, [ROWS, FLAGGED, MISSING_CELLS]].T)
     places = Places(files, int(np.count_nonzero((tally.normal_counts + tally.flagged_counts)[:, MISSING])))
     spellings = [dataset.match(name, "The model") for name in model.inputs], feature_names(dataset, model)
-    findings = Findings(top, input_columns(top, manifest), tally.top_places[:, 0], model, *spellings, places)
+    findings = Findings(top, input_columns(top, manifest), as_read, tally.top_places[:, 0], model, *spellings, places)
     table = findings.table()
     out.write_result(TOP_PARQUET, partial(pq.write_table, table))
     out.write_result(TOP_CSV, partial(write_csv, table))

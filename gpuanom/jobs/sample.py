@@ -36,7 +36,7 @@ def sample_rows(
         groups = dataset.row_groups  # a narrow `where`: the rows may be anywhere
         counts = _kept_counts(reader, groups, executor)
     if not (total := int(counts.sum())):
-        raise NoRowsError(f"No row of {dataset.listing.inputs[0]} matches `where`.")
+        raise _no_match(dataset)
     positions = sample_positions(total, size, seed)
     starts = np.cumsum(counts) - counts
     parts = np.split(positions, np.searchsorted(positions, starts[1:]))
@@ -44,6 +44,25 @@ def sample_rows(
     files = np.repeat([group.file_index for group, _ in wanted], [len(indices) for _, indices in wanted])
     chunks, tables = zip(*executor.map(_take, reader, _tasks(wanted, [w[0] for w in wanted])), strict=True)
     return list(chain.from_iterable(chunks)), pa.concat_tables(tables), files
+
+
+def require_kept_row(dataset: Dataset, executor: Executor) -> None:
+    """Look for one row that `where` keeps, in ever more row groups at once. The first batch usually has one."""
+    reader, groups, start = Reader.of(dataset, ()), dataset.row_groups, 0
+    while dataset.where is not None:
+        if not (some := groups[start : 8 * start + 1]):
+            raise _no_match(dataset)
+        if any(executor.map(_keeps_a_row, reader, _tasks(some, some))):
+            return
+        start += len(some)
+
+
+def _no_match(dataset: Dataset) -> NoRowsError:
+    return NoRowsError(f"No row of {dataset.listing.inputs[0]} matches `where`.")
+
+
+def _keeps_a_row(reader: Reader, groups: list[Piece]) -> bool:
+    return any(len(batch.positions) for batch in reader.batches(groups))
 
 
 def sample_positions(total: int, size: int | None, seed: int) -> np.ndarray:

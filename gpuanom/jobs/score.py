@@ -18,7 +18,6 @@ from gpuanom.core.names import as_names, matching
 from gpuanom.core.storage import Location
 from gpuanom.device import choose_device
 from gpuanom.errors import InputError, OutputError
-from gpuanom.findings.labels import input_columns
 from gpuanom.jobs.checks import Check, check_columns
 from gpuanom.jobs.columns import feature_names, find_columns, needs_of
 from gpuanom.jobs.executors.threads import Executor, limited_threads, open_executor
@@ -38,6 +37,7 @@ from gpuanom.jobs.output import (
 from gpuanom.jobs.progress import Progress
 from gpuanom.jobs.requirements import require_spelled_files
 from gpuanom.jobs.results import result_files, write_results
+from gpuanom.jobs.sample import require_kept_row
 from gpuanom.jobs.tally import ROWS, Tally
 from gpuanom.jobs.top import top_rows
 from gpuanom.jobs.unit import Unit, Work, plan_units, score_unit, timed
@@ -249,6 +249,7 @@ class _Job:
         model = loading.from_bytes(saved, self.device, "The model")
         inputs, roles = find_columns(dataset, model)
         if "model" in self.identity:
+            require_kept_row(dataset, executor)
             require_spelled_files(dataset, model)
         self.shown.columns(roles)
         reader = Reader.of(dataset, inputs, self.identity["keep"])
@@ -271,17 +272,17 @@ class _Job:
             tally, redone = self._score(work, units)
         self.shown.stage("Collecting the strangest rows")
         with timed(self.seconds, "top_rows"):
-            top = top_rows(dataset, model, tally, executor)
+            top, as_read = top_rows(dataset, model, tally, executor)
         checks = None
         if "model" in self.identity:
-            examples = input_columns(top, {"columns": roles}).select(inputs).rename_columns(model.inputs)
+            examples = as_read.selected(inputs, model.inputs).chunks
             checks = check_columns(model, tally, feature_names(dataset, model), examples)
         manifest = describe_job(dataset, model, roles, work.only_flagged, tally, checks)
         manifest |= {"executor": executor.describe(), "units": {"all": len(units), "resumed": len(units) - redone}}
         manifest |= {"seconds": rounded(self.seconds), "identity": out.identity, "model_sha256": out.model_sha256}
         out.lock.require_held()
         with timed(self.seconds, "report"):
-            write_results(out, dataset, top, model, tally, manifest, report, executor)
+            write_results(out, dataset, top, as_read, model, tally, manifest, report, executor)
         manifest |= {"seconds": rounded(self.seconds), "files": out.files}
         out.write_result(MANIFEST, partial(write_manifest, manifest))
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from gpuanom.findings.findings import Findings, RowSeries
 from gpuanom.jobs.columns import schema_of
 from gpuanom.jobs.executors.threads import Executor, heartbeat
+from gpuanom.model.fitted_types import FittedTypes
 from gpuanom.model.series import Timeline
 from gpuanom.model.table_model import TableModel
 from gpuanom.sources.dataset import Dataset, Piece
@@ -37,6 +38,7 @@ class _Window(NamedTuple):
 class _Search:
     reader: Reader
     names: list[str]  # the model's spellings of the reader's features
+    types: FittedTypes
     timeline: Timeline
 
 
@@ -46,13 +48,13 @@ def fetch_series(
     """`places` holds each top row's file index and position. Without groups or a time, there is nothing to plot."""
     # A column that the model does not read has not been checked, so it serves as the time only if it has one type.
     schema = pa.schema([field for field in schema_of(dataset) if not dataset.columns[field.name].is_mixed])
-    if not ((groups := model.groups) and (timeline := Timeline.of(groups, schema))):
+    if not (len(places) and (groups := model.groups) and (timeline := Timeline.of(groups, schema))):
         return []
     key_names = [key.field.path[0] for key in (*groups.keys, timeline.time)]
     names = list(dict.fromkeys([*model.inputs, *key_names]))
-    top = findings.inputs.slice(0, _CANDIDATE_ROWS).select([dataset.match(name, "The model") for name in names])
-    top = top.rename_columns(names)
-    series_keys, times = timeline.series_keys(top), timeline.seconds(top)
+    top = findings.as_read.selected([dataset.match(name, "The model") for name in names], names)
+    top = top.taken(np.arange(_CANDIDATE_ROWS)).changed(model.fitted_types.applied)
+    series_keys, times = top.map(timeline.series_keys), top.map(timeline.seconds)
     chosen = findings.rows_to_plot(series_keys, times, MOST_SERIES)
     windows: dict[int, list[_Window]] = defaultdict(list)
     for row in chosen:
@@ -60,14 +62,16 @@ def fetch_series(
             windows[index].append(_Window(row, series_keys[row], times[row], start, stop))
     fields = {row: model.columns.numbers[reason.index] for row, reason in chosen.items()}
     names = list(dict.fromkeys([*(field.path[0] for field in fields.values()), *key_names]))
-    search = _Search(Reader.of(dataset, [dataset.match(name, "The model") for name in names]), names, timeline)
+    reader = Reader.of(dataset, [dataset.match(name, "The model") for name in names])
+    search = _Search(reader, names, model.fitted_types, timeline)
     tasks = [(dataset.row_groups[index], own) for index, own in sorted(windows.items())]
     found = [pair for pairs in (executor.map(_read_windows, search, tasks) if tasks else ()) for pair in pairs]
     plotted = []
     for row, reason in chosen.items():
         chunks = _nearest([chunk for own, chunk in found if own == row], timeline, times[row])
-        if series := timeline.series(groups, fields[row], reason.index, top.slice(row, 1), chunks):
-            plotted.append(RowSeries(row, reason, timeline.label(top.slice(row, 1)), series))
+        (itself,) = top.taken(np.array([row])).chunks
+        if series := timeline.series(groups, fields[row], reason.index, itself, chunks):
+            plotted.append(RowSeries(row, reason, timeline.label(itself), series))
     return plotted
 
 
@@ -91,7 +95,7 @@ def _read_windows(search: _Search, task: tuple[Piece, list[_Window]]) -> list[tu
         offsets, chunk = batch.positions - piece.first_row, pa.record_batch(batch.features.columns, search.names)
         for window in windows:
             start, stop = np.searchsorted(offsets, [window.start, window.stop])
-            if len(near := chunk.slice(start, stop - start)):
+            if len(near := search.types.applied(chunk.slice(start, stop - start))):
                 near = near.filter(search.timeline.series_keys(near) == window.series_key)
                 found += [(window.row, _decoded(own)) for own in _nearest([near], search.timeline, window.time)]
         if len(offsets) and offsets[-1] >= max(window.stop for window in windows):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from gpuanom.core.names import match_name
 from gpuanom.errors import InputError
 from gpuanom.inputs.arrow import is_moment, is_number, is_text, stored_type
-from gpuanom.inputs.uuids import UUID_PATTERN, uuids_as_bytes, uuids_as_text
+from gpuanom.inputs.uuids import BINARY_TYPES, UUID_PATTERN, uuids_as_bytes, uuids_as_text
 from gpuanom.model.fields import Field, as_text, leaves, matches, read_fields
 from gpuanom.model.group_keys import GroupKey
 from gpuanom.model.keys import spelling_of
@@ -24,7 +24,6 @@ _BOOLEAN_TEXTS = {b"gpuanom.t_and_f": (_LETTERS, _WORDS), b"gpuanom.true_and_fal
 _HOLDS_WHOLES, _HOLDS_TIMES, _HOLDS_BANDS = b"gpuanom.whole_numbers", b"gpuanom.times", b"gpuanom.bands"
 _HOLDS_UUIDS, _HOLDS_UPPER_UUIDS = b"gpuanom.uuids", b"gpuanom.upper_uuids"
 _ISO_TIME = r"^(\d{4}-\d\d-\d\d)(?:[ T](\d\d:\d\d:\d\d)(?:(\.\d*[1-9])0*|\.0+)?)?$"
-_BINARY = pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(16)  # Polars reads UUIDs as plain bytes.
 WHOLE_FLOAT = r"^(-?\d+)\.0$"  # as pandas writes integers beside a missing value
 _LIKE_A_VALUE = r"^([-+.\d][-+.:\d tze]*|[-+]?inf(inity)?|nan|t|f)$"
 
@@ -42,7 +41,7 @@ def fitted_field(
 
 
 def _mark(kind: pa.DataType, filled: list[pa.Array]) -> bytes | None:
-    if kind in _BINARY:
+    if kind in BINARY_TYPES:
         return _HOLDS_UUIDS if any(map(_are_uuid_bytes, filled)) else None
     if not is_text(kind):
         return None
@@ -62,7 +61,10 @@ def _mark(kind: pa.DataType, filled: list[pa.Array]) -> bytes | None:
 
 
 def _are_uuid_bytes(values: pa.Array) -> bool:
-    return values.type in _BINARY and not pc.not_equal(pc.binary_length(values.cast(pa.large_binary())), 16).true_count
+    return (
+        values.type in BINARY_TYPES
+        and not pc.not_equal(pc.binary_length(values.cast(pa.large_binary())), 16).true_count
+    )
 
 
 def _recorded_field(schema: pa.Schema, path: tuple[str, ...]) -> pa.Field:

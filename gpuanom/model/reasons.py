@@ -8,7 +8,7 @@ from functools import cache, cached_property
 import numpy as np
 import pyarrow as pa
 
-from gpuanom.core.text import VALUE_DIGITS, digits_between, percent, shortened
+from gpuanom.core.text import VALUE_DIGITS, digits_between, number, percent, shortened
 from gpuanom.inputs.arrow import stored_type
 from gpuanom.inputs.text import as_texts, writer_for
 from gpuanom.model.batch import MISSING_CODE, UNSEEN_CODE, EncodedRows
@@ -21,6 +21,7 @@ _RARELY_NEGATIVE = 0.005
 _LEAST_WEIGHT = 0.25  # as a share of the leading contribution; less is noise
 _RARE_SHARE = 0.1
 _LONGEST_VALUE = 80
+_TYPED_DIGITS = 10
 
 
 class Feature:
@@ -33,8 +34,8 @@ class Feature:
         self._shares, self._write = profile.shares[index], writer_for(kind)
         self._digits = digits_between(self.low, self.high)
         # Whole numbers are often stored as floats. A narrow range with whole ends, such as 0 to 1, is no sign of that.
-        has_whole_range = self.high - self.low >= 10 and self.low % 1 == self.high % 1 == self.median % 0.5 == 0
-        self._is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind) or has_whole_range
+        self._looks_whole = self.high - self.low >= 10 and self.low % 1 == self.high % 1 == self.median % 0.5 == 0
+        self._is_integer, self._is_boolean = pa.types.is_integer(kind), pa.types.is_boolean(kind)
         self._exact_digits = max(VALUE_DIGITS, self._digits)
         self.span = cache(self._span)  # many rows share a group, and so a range
         # For a column of a few whole numbers, the share of the rows that hold each.
@@ -42,8 +43,10 @@ class Feature:
             code: share for code, share in zip(*profile.codes[index].tolist(), strict=True) if not math.isnan(code)
         }
 
-    def exactly(self, value: float) -> str:
-        return self._write(value, self._exact_digits)
+    def exactly(self, value: float, fewest_digits: int = 0) -> str:
+        """A value that was evidently typed or rounded, such as 99999.999, keeps all of its digits."""
+        is_short = float(number(value, _TYPED_DIGITS)) == value
+        return self._write(value, max(self._exact_digits, fewest_digits, _TYPED_DIGITS * is_short))
 
     def roughly(self, value: float) -> str:
         return self._write(value, self._digits)
@@ -52,7 +55,11 @@ class Feature:
         """Write a range. A group's range is an estimate, so it is narrowed to values that the column can hold."""
         if not self.negative_share:
             low, high = max(low, 0.0), max(high, 0.0)
-        if self._is_whole:
+        if self._is_boolean:
+            low, high = min(low, 1.0), min(high, 1.0)
+        # A column may look whole by chance, and so must not turn a group's 0.25 to 0.4 into 0.
+        moves_little = high - low >= 10 or all(math.isclose(own, round(own, 0), rel_tol=1e-5) for own in (low, high))
+        if self._is_integer or self._is_boolean or (self._looks_whole and moves_little):
             low, high = round(low, 0), round(high, 0)
         digits = digits_between(low, high)
         return " to ".join(dict.fromkeys((self._write(low, digits), self._write(high, digits))))
@@ -121,6 +128,8 @@ class Reason:
         if not (self.feature and value in self.feature.codes):  # a code, such as a status, is neither high nor low
             self.side = "high" if value > median else "low" if value < median else "median"
         self.is_outside = not low <= value <= high
+        if self.feature and self.is_outside and math.isfinite(value + low + high):  # It must look outside too.
+            self.text = self.feature.exactly(value, digits_between(min(low, value), max(high, value)))
         # A constant column has no fence, since any change at all would be infinitely far past it.
         self.fences_out = abs(value / 2 - median / 2) / fence * 2 if fence else 0.0
 

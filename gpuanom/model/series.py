@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from gpuanom.inputs.arrow import is_moment, plain_numbers, stored_type
+from gpuanom.inputs.arrow import UTC_NAMES, is_moment, plain_numbers, stored_type
 from gpuanom.inputs.text import writer_for
 from gpuanom.model.fields import Field, as_numbers, leaves, read_fields
 from gpuanom.model.group_keys import WHOLE_TABLE_KEY, GroupKey, group_labels, nested_keys
@@ -87,7 +88,10 @@ class Timeline:
     def _moments(self, chunk: pa.RecordBatch) -> pa.Array:
         (values,) = read_fields(chunk, [self.time.field])
         values = values.cast(stored_type(values.type))
-        return self.time.moments(values) if self.time.time_part else values
+        if not self.time.time_part:
+            return values
+        moments = self.time.moments(values)  # The plot shows the clock that the groups go by.
+        return moments if getattr(moments.type, "tz", None) in (None, *UTC_NAMES) else pc.local_timestamp(moments)
 
 
 def _doubles(values: pa.Array) -> np.ndarray:

@@ -33,13 +33,14 @@ from gpuanom.model.frames import map_frame, map_gpu_frame, with_fitted_columns, 
 from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
 from gpuanom.model.profile import Profile
-from gpuanom.model.reasons import Reason, leading_reasons, number_features
+from gpuanom.model.reasons import Feature, Reason, leading_reasons, number_features
 from gpuanom.model.records import Record, ScoredRow, alike, as_records, plain_matrix, record_chunk
 from gpuanom.model.spellings import Spellings, spellings_in
 from gpuanom.model.stages import STAGES
 from gpuanom.model.stages.base import Fitting, Stage
 from gpuanom.model.stages.detection import Detection, Member
 from gpuanom.model.stages.groups import GroupBaseline
+from gpuanom.model.stages.missing import MissingValues
 
 _EXPLAINED_CELLS = 1 << 21
 _SETTINGS = "sample_rows", "contamination", "threshold", "expected_share"
@@ -310,10 +311,12 @@ class TableModel:
 
         return map_batches(through_stages, rows, device, self._batch_rows(rows, device), len(self.features))
 
-    def reasons(self, chunk: pa.RecordBatch, names: Sequence[str] | None = None) -> list[list[Reason]]:
-        """Why each row stands out. `names` are the scored table's own spellings of the features."""
+    def reasons(
+        self, chunk: pa.RecordBatch, names: Sequence[str] = (), features: Sequence[Feature] = ()
+    ) -> list[list[Reason]]:
+        """Why each row stands out. A job passes its table's own `names` for the features, and its number `features`."""
         names, found = names or self.features, []
-        features = number_features(self.columns, self.profile, chunk.schema, names)
+        features = features or number_features(self.columns, self.profile, chunk.schema, names)
         # This may run on a job's client, which need not have the GPU that the workers have.
         device = self.device_for(len(chunk), "cpu" if self.device == "cpu" else "auto")
         step = max(1, _EXPLAINED_CELLS // len(names))
@@ -323,9 +326,14 @@ class TableModel:
             for stage in self.stages:
                 for row, reasons in enumerate(leading):
                     for reason in reasons:
-                        stage.describe(reason, rows, row)
+                        stage.describe(reason, rows, row, self._kept_share)
             found += leading
         return found
+
+    def fitted_missing_share(self, feature: int) -> float:
+        """The share of the fitting sample that lacks a feature. A model with a category always knows it."""
+        (stage,) = (stage for stage in self.stages if isinstance(stage, MissingValues))
+        return stage.share(feature, self._kept_share)
 
     def core_seconds(self, n_rows: int) -> float:
         """Roughly how long one CPU core takes to score this many rows."""
@@ -371,6 +379,10 @@ class TableModel:
     def __setstate__(self, state: tuple[bytes, str]) -> None:
         data, device = state
         self.__dict__.update(vars(self.from_state(model_file.decode(data, "The pickled model"), device)))
+
+    @property
+    def _kept_share(self) -> float:
+        return len(self.sample_scores) / self.sample_rows
 
     @cached_property
     def _members(self) -> list[Member]:

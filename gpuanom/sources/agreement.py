@@ -32,11 +32,17 @@ def agree_on_zones(layouts: Collection[Layout], needs: Needs, compared: Collecti
     zones, clocks = {}, set(map(str.casefold, needs.clocks))
     for path, local in disputed_zones(layouts).items():
         name = ".".join(path)
+        is_compared = name in map(str.casefold, compared)
         if needs.is_saved and name in clocks:
-            continue
-        if len(local) == 1:
+            if is_compared:
+                raise InputError(
+                    f"Column {name!r} is in UTC in some files and in {local[0]} in others, and the model was fitted "
+                    "without a named zone, so the local time in `where` is not certain. Give that time an offset, "
+                    "write the files with one zone, or score them apart."
+                )
+        elif len(local) == 1:
             zones[path] = local[0]
-        elif name in clocks or name in map(str.casefold, compared):
+        elif name in clocks or is_compared:
             raise InputError(
                 f"Column {name!r} is in UTC in some files, and others have the zones {local[0]} and {local[1]}, so its "
                 "local time is not certain. Write the files with one zone, or score them apart."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from gpuanom.inputs.arrow import is_number, plain_numbers, stored_type
-from gpuanom.inputs.uuids import uuids_as_text
+from gpuanom.inputs.uuids import BINARY_TYPES, uuids_as_text
 from gpuanom.sources.layout import Layout
 
 _DIGITS_OF_A_DOUBLE = 15
@@ -59,6 +59,8 @@ def common_type(kinds: set[pa.DataType]) -> pa.DataType:
             for own in kind:
                 by_name[own.name] |= {own.type} - {pa.null()}
         return pa.struct({name: common_type(own) for name, own in by_name.items()})
+    if kinds - {*BINARY_TYPES} == {pa.uuid()}:
+        return pa.uuid()
     if any(map(pa.types.is_timestamp, kinds)):  # pandas turns dates into midnights
         kinds = {pa.timestamp("s") if pa.types.is_date(kind) else kind for kind in kinds}
     if {getattr(kind, "tz", "") for kind in kinds} == {None, "UTC"}:  # That zone changes no value.
@@ -115,6 +117,8 @@ def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
         found = dict(zip(values.type.names, values.flatten(), strict=True))
         children = [as_type(found.get(own.name, pa.nulls(len(values))), own.type) for own in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=values.is_null())
+    if kind == pa.uuid():
+        return values.cast(pa.large_binary()).cast(pa.binary(16)).cast(kind)
     if values.type == pa.uuid():
         return uuids_as_text(values).cast(kind)
     if kind == pa.string() and pa.types.is_nested(values.type):

@@ -135,12 +135,17 @@ def test_extreme_scales_and_infinite_scores(tmp_path, rng, scale, detector):
     assert "infinite a 20 rows" in Page(result).check().text
 
 
-def test_no_top_rows_and_no_rows_at_all(tmp_path, rng):
+def test_no_top_rows(tmp_path, rng):
     result = job(tmp_path, readings(rng), top=0)
     assert parsed((result.folder / "top.csv").read()) == [result.top.column_names]
     assert "No top rows were kept" in Page(result).check().text
-    write(tmp_path / "in" / "more.parquet", readings(rng))
-    assert "0 of 0 rows flagged" in Page(job(tmp_path, model=result.model, where="temp = 20")).check().text
+
+
+def test_the_page_counts_only_the_files_that_where_keeps(tmp_path, rng):
+    for day in range(3):
+        write(tmp_path / "in" / f"day={day}" / "data.parquet", readings(rng, 500))
+    text = Page(job(tmp_path, where="day = 1")).check().text
+    assert "in 1 file, where" in text and "nothing to compare" in text and "Partitions" not in text
 
 
 def test_the_page_stays_small(tmp_path, rng):

@@ -7,6 +7,7 @@ import pytest
 
 from gpuanom.findings import page
 from gpuanom.jobs import series as fetching
+from gpuanom.model.series import Series
 from tests.findings.helpers import Page, job
 
 DEVICES, STEP = 4, 600
@@ -42,6 +43,23 @@ def test_a_large_group_s_evidence_outranks_a_small_group_s_luck(tmp_path, rng):
     assert "4 groups that the model knows" in text and "never saw: 1,997 rows" in text
 
 
+def test_a_plot_goes_by_the_fitted_clock_and_keys_whatever_a_file_s_types(tmp_path, rng, plotted):
+    columns = fleet(rng)
+    columns["device"] = pa.array(np.arange(8000) % DEVICES).cast("string")
+    columns["ts"] = columns["ts"].cast(pa.timestamp("s", "Asia/Tokyo"))
+    model = job(tmp_path, columns, by=["device", "hour(ts)"], report=False).model
+    columns["load"][4002], columns["device"] = 330, (np.arange(8000) % DEVICES).astype(float).astype(str)
+    job(tmp_path, columns, model=model)
+    assert plotted[0].time == 1000 * STEP + 9 * 3600
+    assert (plotted[0].lows > 290).all() and (plotted[0].highs < 310).all()
+
+
+def test_a_plot_s_ticks_differ_in_a_narrow_range():
+    values = 40.7128 + np.arange(5) * 1e-5
+    chart = page.series_chart(Series(np.arange(5.0), values, values, values, 0, values[0], pa.timestamp("s")), "", "")
+    assert [tick.text for tick in chart.y_ticks][:2] == ["40.7128", "40.71281"]
+
+
 @pytest.mark.parametrize("by", [["device", "hour(ts)"], ["device"]])
 def test_a_top_row_is_plotted_in_its_own_series_across_files(tmp_path, rng, plotted, by):
     columns = fleet(rng)
@@ -58,12 +76,14 @@ def test_a_top_row_is_plotted_in_its_own_series_across_files(tmp_path, rng, plot
     assert "#1: load for device = d2" in Page(result).check().text
 
 
-@pytest.mark.parametrize("kind", [pa.string(), pa.timestamp("ms", "Asia/Tokyo")])
-def test_a_time_key_alone_makes_one_series_whatever_its_type(tmp_path, rng, plotted, kind):
+@pytest.mark.parametrize(
+    ("kind", "time"), [(pa.string(), "1970-01-07 22:40"), (pa.timestamp("ms", "Asia/Tokyo"), "1970-01-08 07:40")]
+)
+def test_a_time_key_alone_makes_one_series_whatever_its_type(tmp_path, rng, plotted, kind, time):
     columns = {"ts": pa.array(np.arange(2000) * STEP, pa.timestamp("s")).cast(kind), "load": rng.normal(size=2000)}
     columns["load"][1000], columns["load"][1001] = 40, np.nan
     text = Page(job(tmp_path, columns, by="hour(ts)", where="load > 0")).check().text
-    assert "At 1970-01-07 22:40" in text and plotted[0].value == 40 and plotted[0].values.min() > 0
+    assert f"At {time}, " in text and plotted[0].value == 40 and plotted[0].values.min() > 0
 
 
 def test_the_rows_read_for_a_series_do_not_grow_with_the_table(tmp_path, rng, monkeypatch):

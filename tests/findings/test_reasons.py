@@ -90,7 +90,7 @@ def test_reasons_are_in_each_type_s_own_units(tmp_path, rng):
     assert rows[1]["reasons"].startswith("at = 1970-01-02 00:00:00 UTC (usually 2023-11-14 22:13:2")
     assert rows[1]["at"] == datetime.datetime(1970, 1, 2, tzinfo=datetime.UTC)
     assert rows[2]["reasons"].startswith("wait = 7200 s (usually 1 s to 2 s)")
-    assert rows[3]["reasons"].startswith("price = 99999.1 (usually 1")
+    assert rows[3]["reasons"].startswith("price = 99999.12 (usually 1")
     assert rows[4]["reasons"].startswith("failed = true (1% of rows)")
 
 
@@ -121,6 +121,28 @@ def test_a_group_s_range_holds_only_values_that_the_column_can(rng):
     assert feature(rng.integers(0, 5000, 1000)).span(1725.99995, 1726.00002) == "1726"
     assert feature(rng.lognormal(size=1000)).span(-0.5, 2.25) == "0 to 2.25"
     assert feature(rng.integers(0, 11, 1000) / 10).span(0.2, 0.4) == "0.2 to 0.4"
+    assert feature([0] * 9 + [0.25, 0.4] + [10] * 20 + [30] * 9).span(0.25, 0.4) == "0.25 to 0.4"
+    assert feature([0, 1] * 50, pa.bool_()).span(-0.2, 2.6) == "false to true"
+
+
+def test_a_value_has_the_digits_that_tell_it_from_its_range():
+    reason = Reason.of_number(feature([0, 200_000]), 123456.4567891, 1)
+    reason.compare(123456.269, 123456.3, 123456.331, 1, "")
+    assert (reason.text, feature([0, 1]).exactly(99999.999)) == ("123456.46", "99999.999")
+
+
+def test_a_number_in_a_column_of_booleans_is_written_as_a_number():
+    assert str(Reason.of_number(feature([0, 1] * 50, pa.bool_()), -9999.0, 1)) == "x = -9999 (usually false to true)"
+
+
+def test_shares_count_the_fitted_rows_that_lack_every_feature(rng):
+    is_empty, kinds = np.arange(1000) >= 700, np.where(np.arange(1000) < 4, "rare", "usual")
+    table = pa.table({"x": pa.array(rng.normal(size=1000), mask=is_empty), "kind": pa.array(kinds, mask=is_empty)})
+    rows = gpuanom.fit(table, contamination=0.1).score_rows([{"x": None, "kind": "usual"}, {"x": 0, "kind": "rare"}])
+    assert [row["reasons"] for row in rows] == [
+        ["x is missing (missing in 30% of rows)"],
+        ["kind = rare (0.4% of rows)"],
+    ]
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=30), st.floats())
@@ -155,5 +177,5 @@ def test_numbers_keep_whole_digits():
 @needs_real_data
 def test_the_taxi_table_s_longest_trip(tmp_path):
     first = gpuanom.score(TAXI, tmp_path / "out").top.to_pylist()[0]
-    assert first["reasons"].startswith("trip_distance = 120099 (usually 0 to 2")
+    assert first["reasons"].startswith("trip_distance = 120098.84 (usually 0 to 2")
     assert first["hint"].startswith("extreme value: trip_distance")

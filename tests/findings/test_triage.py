@@ -76,12 +76,16 @@ def test_a_negative_is_only_doubted_where_negatives_are_rare(tmp_path, rng):
     assert "measurement" not in rows[2]["hint"]
 
 
-@pytest.mark.parametrize("sentinel", [-9999, 9999.9, -999.25, 65535, -32768])
-def test_a_sentinel_too_common_for_the_fence_is_known_by_its_look(rng, sentinel):
+@pytest.mark.parametrize(
+    ("sentinel", "kind"),
+    [(own, np.float32) for own in (-9999, 9999.9, -999.25, 65535, -32768)]
+    + [(own, np.float64) for own in (-999999999, 99999.999)],
+)
+def test_a_sentinel_too_common_for_the_fence_is_known_by_its_look(rng, sentinel, kind):
     values = rng.normal(size=1000)
     values[:200] = sentinel
-    feature = Feature("x", pa.float64(), Profile.of(values.astype("f4")[:, None]), 0)
-    rows = [TopRow([Reason.of_number(feature, float(np.float32(sentinel)), 1)], 0, True)] * 3
+    feature = Feature("x", pa.float64(), Profile.of(values.astype(kind)[:, None]), 0)
+    rows = [TopRow([Reason.of_number(feature, float(kind(sentinel)), 1)], 0, True)] * 3
     (group,) = group_rows(rows, places(1))
     assert (group.kind, group.title) == (Kind.MEASUREMENT, f"repeated x = {sentinel}")
 

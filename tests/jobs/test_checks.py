@@ -64,7 +64,7 @@ def verdict(model, table, copies=1):
     rows, every = model.encode([chunk], CPU), np.arange(len(table))
     census = Census.of(rows, model, every, copies, every, every[:0])
     tally = replace(Tally.empty([], model), census=replace(census, weights=np.full(2, copies * len(table))))
-    return check_columns(model, tally, model.features, chunk.slice(0, 100))
+    return check_columns(model, tally, model.features, [chunk.slice(0, 100)])
 
 
 def kinds(checks):

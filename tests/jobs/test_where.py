@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuanom
-from gpuanom.errors import InputError
+from gpuanom.errors import InputError, NoRowsError
 from gpuanom.sources.dataset import open_dataset
 from gpuanom.sources.reading import Reader
 from gpuanom.sources.where import parse_where
@@ -267,3 +267,12 @@ def test_a_stored_column_overrides_a_folder_of_its_name(tmp_path, where, rows):
         own.to_parquet(folder / "a.parquet", index=False)
     result = gpuanom.score(tmp_path / "in", tmp_path / "out", where=where, report=False)
     assert list(pd.read_parquet(result.scores)["date"]) == list(times[-rows:])
+
+
+def test_a_saved_model_refuses_a_where_that_keeps_no_row_and_finds_a_last_one(tmp_path):
+    table = pa.table({"load": np.arange(400.0), "site": ["a", "z"] * 199 + ["a", "m"]})
+    lake, model = write(tmp_path / "in", [table], row_group_size=10), gpuanom.fit(table)
+    with pytest.raises(NoRowsError, match="matches `where`"):
+        job(lake, tmp_path / "out", model=model, where="site = 'k'")
+    assert not (tmp_path / "out").exists()
+    assert job(lake, tmp_path / "out", model=model, where="site = 'm'")["source_row"].to_pylist() == [399]

@@ -1,6 +1,7 @@
 """Files from different writers score as one table does."""
 
 import datetime
+import re
 import uuid
 
 import numpy as np
@@ -36,6 +37,10 @@ def halves(first, second):
 
 def in_zone(zone):
     return changed(TIMED, ts=TIMES.cast(pa.timestamp("us", zone)))
+
+
+def without_keys(reasons):
+    return [re.sub(r"key = [^;]*", "", own) for own in reasons]
 
 
 def as_struct(**fields):
@@ -89,6 +94,28 @@ def test_other_files_do_not_change_a_saved_models_scores(fitted, scored, tmp_pat
     assert model.groups.keys[0].zone == fitted[len(fitted) // 2]
 
 
+def test_reasons_read_a_time_without_a_zone_as_scoring_does(tmp_path):
+    model, local = gpuanom.fit(TIMED, by="hour(ts)"), changed(TIMED, ts=pc.local_timestamp(TIMES))
+    mixed, plain = (
+        gpuanom.score(write(tmp_path / name, tables), tmp_path / f"{name} out", model=model).top
+        for name, tables in {"mixed": halves(local, in_zone("UTC")), "plain": halves(TIMED, TIMED)}.items()
+    )
+    assert mixed.select(["reasons", "hint"]) == plain.select(["reasons", "hint"])
+
+
+def test_where_does_not_go_by_two_clocks_under_a_model_without_a_zone(scored):
+    model, tables = gpuanom.fit(in_zone(None), by="hour(ts)"), [TIMED, in_zone("UTC")]
+    with pytest.raises(InputError, match="local time in `where` is not certain"):
+        scored(tables, model=model, where="ts < '2024-01-02'")
+    assert len(scored(tables, model=model, where="ts < '2024-01-02 00:00:00-05:00'")) == 2 * 24
+
+
+def test_bytes_beside_another_type_do_not_stop_a_job(tmp_path):
+    tables = [pa.table({"load": LOAD, "extra": own}) for own in (DAYS, pa.repeat(b"\xff", N))]
+    top = gpuanom.score(write(tmp_path / "in", tables), tmp_path / "out", **FAST).top
+    assert {"0xff", "2024-01-01"} <= set(top["extra"].to_pylist())
+
+
 @pytest.mark.parametrize("rows", [0, 5])
 def test_a_file_without_times_has_no_say_in_the_zone(rows, scored):
     empty = changed(TIMED[:rows], ts=pa.nulls(rows, pa.timestamp("us", "Asia/Tokyo")))
@@ -129,6 +156,7 @@ SAME_LABELS = {
     "text and Polars' UUIDs": (ID_TEXTS, IDS.storage.cast(pa.large_binary())),
     "Polars' UUIDs and text": (IDS.storage.cast(pa.large_binary()), ID_TEXTS),
     "UUIDs and text": (IDS, ID_TEXTS),
+    "UUIDs and Polars' UUIDs": (IDS, IDS.storage.cast(pa.large_binary())),
     "text and UUIDs": (ID_TEXTS, IDS),
     "capitals and UUIDs": (pc.ascii_upper(ID_TEXTS), IDS),
 }
@@ -136,12 +164,16 @@ SAME_LABELS = {
 
 @pytest.mark.parametrize("option", ["by", "categorical"])
 @pytest.mark.parametrize("name", SAME_LABELS)
-def test_a_label_is_the_same_in_either_type(name, option, scored):
+def test_a_label_is_the_same_in_either_type(name, option, scored, tmp_path):
     first, second = (pa.table({"key": own, "load": LOAD}) for own in SAME_LABELS[name])
     model = gpuanom.fit(first, **{option: "key"}, params=FAST["params"])
     expected = model.anomaly_score(first)
     assert model.anomaly_score(second) == expected
     assert scored(halves(first, second), keep="key", **{option: "key"})["anomaly_score"] == expected
+    top = pq.read_table(tmp_path / "0" / "out" / "top.parquet")
+    rows = top["source_row"].to_numpy() + N // 2 * (top["source_file"].to_numpy() == "part-1.parquet")
+    reasons = ["; ".join(map(str, own)) for own in model.reasons(first.take(rows).to_batches()[0])]
+    assert without_keys(top["reasons"].to_pylist()) == without_keys(reasons)
     assert [row["anomaly_score"] for row in model.score_rows(second[:5].to_pylist())] == expected[:5].to_pylist()
 
 

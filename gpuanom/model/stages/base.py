@@ -64,8 +64,11 @@ class Stage(ABC):
         """Add each feature's share of this stage's score to `batch.contributions`."""
         self.apply(batch)
 
-    def describe(self, reason: Reason, rows: EncodedRows, row: int) -> None:  # noqa: B027
-        """Reword a reason for which this stage knows better what is usual."""
+    def describe(self, reason: Reason, rows: EncodedRows, row: int, kept_share: float) -> None:  # noqa: B027
+        """Reword a reason for which this stage knows better what is usual.
+
+        The stage was fitted on `kept_share` of the sample. The other rows lack every feature.
+        """
 
     @abstractmethod
     def to_state(self) -> State:

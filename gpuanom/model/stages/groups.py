@@ -114,7 +114,7 @@ class GroupBaseline(Stage):
         launch(device, standardize_by_group, len(batch), *arguments, macros={"real": values.dtype}, grain=1 << 16)
         batch.values = out.T
 
-    def describe(self, reason: Reason, rows: EncodedRows, row: int) -> None:
+    def describe(self, reason: Reason, rows: EncodedRows, row: int, kept_share: float) -> None:
         if reason.feature is None or reason.is_missing:
             return
         group, column, profile = rows.lookups[self.name][row], reason.index, self.profile

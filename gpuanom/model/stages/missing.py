@@ -54,10 +54,14 @@ class MissingValues(Stage):
         parts = _is_missing(batch) * batch.device.put(self.rarities)
         batch.contributions += share_out(self.surprise(self.sums(batch), batch.device), parts, batch.device)
 
-    def describe(self, reason: Reason, rows: EncodedRows, row: int) -> None:
+    def describe(self, reason: Reason, rows: EncodedRows, row: int, kept_share: float) -> None:
         if reason.is_missing:
-            share = self.shares[reason.index]
+            share = self.share(reason.index, kept_share)
             reason.context = f"missing in {percent(share)} of rows" if share else "never missing when fitted"
+
+    def share(self, feature: int, kept_share: float) -> float:
+        """The share of the whole sample that lacks a feature."""
+        return float(self.shares[feature] * kept_share + (1 - kept_share))
 
     def to_state(self) -> State:
         state = State.joined({"surprise": self.surprise})

@@ -52,13 +52,14 @@ class Rarity(Stage):
             self.surprise(self._sums(batch), batch.device), parts, batch.device
         )
 
-    def describe(self, reason: Reason, rows: EncodedRows, row: int) -> None:
+    def describe(self, reason: Reason, rows: EncodedRows, row: int, kept_share: float) -> None:
         category = reason.index - len(self.columns.numbers)
         code = rows.codes[category, row] if category >= 0 else MISSING_CODE
         if code == UNSEEN_CODE:
             reason.context = "never seen"
         elif code != MISSING_CODE:
-            reason.context = f"{percent(self.columns.levels[category].counts[code - 2] / self.n_rows)} of rows"
+            share = self.columns.levels[category].counts[code - 2] / self.n_rows * kept_share
+            reason.context = f"{percent(share)} of rows"
 
     def to_state(self) -> State:
         state = State.joined({"surprise": self.surprise})
