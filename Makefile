@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 # cuda12 or cuda13 if an NVIDIA driver answers. A newer driver runs CUDA 13 programs too.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA (UMD )?Version: *([0-9]+).*/\2/p' | sed -E 's/^12$$/cuda12/; s/^1[3-9]$$/cuda13/; /^[0-9]/d')
 comma := ,
+INSTALL_PACKAGES ?= $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check
 # Python then compiles only the modules that are used, once. pip would spend half of its time compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -35,7 +36,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check -e '.$(if $(EXTRAS_$*),[$(EXTRAS_$*)])'
+	$(INSTALL_PACKAGES) -e '.$(if $(EXTRAS_$*),[$(EXTRAS_$*)])'
 	touch $@
 
 # Numba notices a change to a cached function's own file, but not to the files that it calls into.

@@ -1,3 +1,4 @@
+import os
 import signal
 import sys
 
@@ -6,6 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import emulator
+
+# Nothing reads the profiles that Dask samples, and taking them keeps idle workers busy.
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
 
 # This comes before gpuanom is imported, since it asks the driver only once.
 if sys.platform == "linux" and emulator.visible_driver() != "real":

@@ -83,12 +83,7 @@ def test_limits_are_exact(ask, nights, tmp_path):
     assert [failure["condition"] for failure in answer["failures"]] == met
 
 
-def test_a_night_without_rows_fails_on_its_count(ask, nights, tmp_path):
-    answer = score(ask, nights, "good", tmp_path, "--where", "fare = 50.005", "--fail-on", "drift,flagged>1%,rows<1")
-    assert [failure["condition"] for failure in answer["failures"]] == ["rows<1"] and answer["checks"] == []
-
-
-@pytest.mark.parametrize("drop", ["csv", "parquet", "delta", "partition", "no match"])
+@pytest.mark.parametrize("drop", ["csv", "parquet", "delta", "partition", "no match", "no match to fit"])
 def test_an_empty_drop_fails_on_its_count(ask, nights, tmp_path, drop):
     source, out, flags = tmp_path / f"drop.{drop}", tmp_path / "out", ["--model", nights / "model"]
     if drop == "csv":
@@ -100,8 +95,8 @@ def test_an_empty_drop_fails_on_its_count(ask, nights, tmp_path, drop):
     elif drop == "partition":
         write(source / "night=1", [trips(10)])
         flags += ["--where", "night = 2"]
-    else:  # Without a model, it is the fit that finds no rows.
-        source, flags = nights / "good", ["--where", "fare = 50.005"]
+    else:
+        source, flags = nights / "good", ["--where", "fare = 50.005", *(flags if drop == "no match" else [])]
     answer = ask(
         "score", source, "-o", out, *flags, "--fail-on", "drift,rows<500" if "--model" in flags else "rows<500"
     )

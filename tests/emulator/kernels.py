@@ -51,7 +51,9 @@ def _library(source, name):
         "-lm",
         "-lc",
     ]
-    path = build(text, command, "kernel.so", lambda: importlib.util.find_spec("cuda") and compile_to_ptx(source))
+    path = build(
+        text, command, "kernel.so", lambda: importlib.util.find_spec("cuda") and compile_to_ptx(source, optimize=False)
+    )
     return ctypes.PyDLL(str(path))  # holds the GIL, since the emulator's state is global
 
 

@@ -18,7 +18,7 @@ def scores(forest, X):
         if link < 0:
             total[rows] += depth + c(~link)
         elif len(rows):
-            values = Z[rows][:, trees.columns[link]] if trees.columns.shape[1] else Z[rows]
+            values = Z[rows[:, None], trees.columns[link]] if trees.columns.shape[1] else Z[rows]
             weights = (trees.weights[link].astype("u4") << 16).view("f4") if trees.is_oblique else [1.0]
             right = values @ np.asarray(weights, "f8") > trees.cuts[link]
             pending += [(trees.children[link, 0], rows[~right], depth + 1)]
