@@ -90,7 +90,8 @@ def feature_chart(feature: Feature, normal: np.ndarray, flagged: np.ndarray) -> 
     ends = [Tick(start, feature.roughly(feature.low))]
     if feature.high > feature.low:
         ends.append(Tick(start + span, feature.roughly(feature.high)))
-        if len(middle := feature.roughly(feature.low / 2 + feature.high / 2)) < 9 and middle != ends[-1].text:
+        middle = feature.roughly(feature.low / 2 + feature.high / 2)
+        if len(middle) < 9 and middle != ends[-1].text and not feature.is_boolean:
             ends.append(Tick(start + span / 2, middle))
     y_ticks = [Tick(math.sqrt(share) / tallest, percent(share)) for share in (0.01, 0.1, 0.25, 0.5, 1)]
     ours, theirs = shares["flagged over"], shares["normal"]

@@ -28,15 +28,21 @@ def with_fitted_columns(frame: nw.DataFrame, names: list[str]) -> nw.DataFrame:
     if set(names) <= set(native.columns):
         return frame
     native = native.rename(columns=str)
-    levels = [name for name in native.index.names if name in names and name not in native.columns]
-    return nw.from_native(native.assign(**{name: native.index.get_level_values(name) for name in levels}))
+    levels = _in_index(native, names)
+    return nw.from_native(native.assign(**{name: native.index.get_level_values(own) for name, own in levels.items()}))
 
 
 def without_unused_columns(frame: Any, names: list[str]) -> Any:
     """A Dask frame that reads only these columns. Each partition then goes through `with_fitted_columns`."""
-    labels = {str(label): label for label in frame.columns}
-    columns = (name for name in names if name in labels or name != frame.index.name)
-    return frame[[labels[match_name(name, labels, "The model")] for name in columns]]
+    labels, levels = {str(label): label for label in frame.columns}, _in_index(frame._meta, names)
+    return frame[[labels[match_name(name, labels, "The model")] for name in names if name not in levels]]
+
+
+def _in_index(frame: Any, names: list[str]) -> dict[str, str]:
+    """For each of the names that no column has, the level of the frame's index that has it, in any case."""
+    columns = {str(label).casefold() for label in frame.columns}
+    levels = {own.casefold(): own for own in frame.index.names if isinstance(own, str)}
+    return {name: levels[folded] for name in names if (folded := name.casefold()) in levels.keys() - columns}
 
 
 def map_frame(frame: nw.DataFrame, names: list[str], encode: Encode, compute: Compute, device: Device) -> Array:

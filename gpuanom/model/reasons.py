@@ -21,7 +21,6 @@ _RARELY_NEGATIVE = 0.005
 _LEAST_WEIGHT = 0.25  # as a share of the leading contribution; less is noise
 _RARE_SHARE = 0.1
 _LONGEST_VALUE = 80
-_TYPED_DIGITS = 10
 
 
 class Feature:
@@ -35,7 +34,9 @@ class Feature:
         self._digits = digits_between(self.low, self.high)
         # Whole numbers are often stored as floats. A narrow range with whole ends, such as 0 to 1, is no sign of that.
         self._looks_whole = self.high - self.low >= 10 and self.low % 1 == self.high % 1 == self.median % 0.5 == 0
-        self._is_integer, self._is_boolean = pa.types.is_integer(kind), pa.types.is_boolean(kind)
+        self._is_integer, self.is_boolean = pa.types.is_integer(kind), pa.types.is_boolean(kind)
+        self._stored: type = np.float32 if kind == pa.float32() else np.float64
+        self._typed_digits = 7 if kind == pa.float32() else 10
         self._exact_digits = max(VALUE_DIGITS, self._digits)
         self.span = cache(self._span)  # many rows share a group, and so a range
         # For a column of a few whole numbers, the share of the rows that hold each.
@@ -45,8 +46,9 @@ class Feature:
 
     def exactly(self, value: float, fewest_digits: int = 0) -> str:
         """A value that was evidently typed or rounded, such as 99999.999, keeps all of its digits."""
-        is_short = float(number(value, _TYPED_DIGITS)) == value
-        return self._write(value, max(self._exact_digits, fewest_digits, _TYPED_DIGITS * is_short))
+        with np.errstate(over="ignore"):
+            is_short = self._stored(number(value, self._typed_digits)) == self._stored(value)
+        return self._write(value, max(self._exact_digits, fewest_digits, self._typed_digits * bool(is_short)))
 
     def roughly(self, value: float) -> str:
         return self._write(value, self._digits)
@@ -55,11 +57,11 @@ class Feature:
         """Write a range. A group's range is an estimate, so it is narrowed to values that the column can hold."""
         if not self.negative_share:
             low, high = max(low, 0.0), max(high, 0.0)
-        if self._is_boolean:
+        if self.is_boolean:
             low, high = min(low, 1.0), min(high, 1.0)
         # A column may look whole by chance, and so must not turn a group's 0.25 to 0.4 into 0.
         moves_little = high - low >= 10 or all(math.isclose(own, round(own, 0), rel_tol=1e-5) for own in (low, high))
-        if self._is_integer or self._is_boolean or (self._looks_whole and moves_little):
+        if self._is_integer or self.is_boolean or (self._looks_whole and moves_little):
             low, high = round(low, 0), round(high, 0)
         digits = digits_between(low, high)
         return " to ".join(dict.fromkeys((self._write(low, digits), self._write(high, digits))))

@@ -1,5 +1,6 @@
 """A row among its neighbours in time, for a model that was fitted with `by`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -30,8 +31,12 @@ class Series(NamedTuple):
     time_type: pa.DataType
 
     def write_time(self, seconds: float) -> str:
-        """Write a time, without its seconds unless the series is short."""
-        text = writer_for(self.time_type)(seconds, 0)
+        """Write a time on the local clock, which groups go by, and without its seconds unless the series is short."""
+        kind = self.time_type
+        if (zone := getattr(kind, "tz", None)) and zone not in UTC_NAMES:
+            local = pc.local_timestamp(pa.scalar(math.floor(seconds), pa.timestamp("s", zone)))
+            seconds, kind = local.value, local.type
+        text = writer_for(kind)(seconds, 0)
         clock = text.removesuffix(" UTC")
         return clock[:-3] + text[len(clock) :] if self.times[-1] - self.times[0] > 600 and ":" in clock else text
 
@@ -88,10 +93,7 @@ class Timeline:
     def _moments(self, chunk: pa.RecordBatch) -> pa.Array:
         (values,) = read_fields(chunk, [self.time.field])
         values = values.cast(stored_type(values.type))
-        if not self.time.time_part:
-            return values
-        moments = self.time.moments(values)  # The plot shows the clock that the groups go by.
-        return moments if getattr(moments.type, "tz", None) in (None, *UTC_NAMES) else pc.local_timestamp(moments)
+        return self.time.moments(values) if self.time.time_part else values
 
 
 def _doubles(values: pa.Array) -> np.ndarray:

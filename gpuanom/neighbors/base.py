@@ -15,9 +15,10 @@ from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array, Data, Result
 from gpuanom.detector.base import Detector, like_input
 from gpuanom.detector.parameters import BOOLEAN, Allowed, Constraints, check_product, one_of, whole_number
-from gpuanom.device import Device, Gpu, choose_device
+from gpuanom.device import CPU, Device, Gpu, choose_device
 from gpuanom.errors import InputError
 from gpuanom.inputs import Rows, as_rows
+from gpuanom.neighbors.repeats import has_few_common_rows
 from gpuanom.neighbors.search.index import Index, Queries
 from gpuanom.neighbors.search.nearest import ALGORITHMS, Neighbors, nearest
 from gpuanom.neighbors.search.space import METRICS, times_power_of_two
@@ -200,16 +201,18 @@ class NeighborDetector(Detector):
         return self._gaps(X, device, leave_out_match=not self.novelty)
 
     def _gaps(self, X: Array, device: Device, leave_out_match: bool, counts_repeats: bool = True) -> Array:
-        """The root mean square of each value's differences from those of the row's nearest rows."""
+        """The root mean square of each value's differences from those of the row's nearest distinct rows."""
         xp, index = device.xp, self._index
         if not len(X):
             return xp.empty(X.shape)
         points, stretch = index.space.embed(X, device)
         skips = index.matches(points, device) if leave_out_match and len(index) > 1 else xp.full(len(X), -1, "i4")
         queries, order = index.queries(points, stretch, skips, device)
-        k = max(1, min(_EXPLAINING_NEIGHBORS, len(index) - 1))
+        k = max(1, min(_EXPLAINING_NEIGHBORS, len(index) - leave_out_match))
         found, squares = self._nearest(queries, k, device), xp.zeros(points.shape)
-        # An equal row counts once, or a block of equal outliers would have nothing to differ from.
+        # Among a few common rows, the farther ones differ in ordinary ways, so repeats count. Those of an equal row
+        # never do, or a block of equal outliers would have nothing to differ from.
+        counts_repeats &= self._cached(CPU, "few rows", lambda: has_few_common_rows(index, _EXPLAINING_NEIGHBORS))
         repeats = xp.where((found.distances > 0) & counts_repeats, index.tree(device).repeats[found.positions], 1)
         counts = xp.clip(_EXPLAINING_NEIGHBORS - (xp.cumsum(repeats, axis=1, dtype="f8") - repeats), 0, repeats)
         for positions, count in zip(found.positions.T, counts.T, strict=True):

@@ -35,7 +35,8 @@ class DaskFrameSource(Source):
         from dask import compute, delayed
 
         # As in pandas, a named index can be a key or a filter, but is not scored by default.
-        index = [] if frame.index.name in (None, *frame.columns) else [str(frame.index.name)]
+        levels = frame._meta.index.names
+        index = [] if {None, *frame.columns} & set(levels) else list(map(str, levels))
         self.partitions: Sequence[Delayed] = (frame.reset_index() if index else frame).to_delayed()
         self._lengths, schemas = zip(*compute(*map(delayed(_length_and_schema), self.partitions)), strict=True)
         filled = [schema for schema, length in zip(schemas, self._lengths, strict=True) if length]

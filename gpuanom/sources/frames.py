@@ -82,7 +82,7 @@ def arrow_table(data: object, keep_index: bool = True) -> pa.Table | None:
             native = frame.to_native().rename(columns=str)
             for index in np.flatnonzero(native.dtypes == "category"):
                 native.isetitem(index, with_bands_as_text(frame[:, int(index)]).to_native().array)
-            return pa.Table.from_pandas(native, preserve_index=keep_index and None)
+            return pa.Table.from_pandas(native, preserve_index=keep_index and (any(native.index.names) or None))
         return pa.table({str(series.name): series.to_arrow() for series in frame.iter_columns()})
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         cause = "; ".join(map(str, error.args[::-1]))

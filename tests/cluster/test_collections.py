@@ -64,11 +64,12 @@ def test_models_and_scores_equal_the_in_memory_ones(name, kind):
         (da if whole is X else dd).utils.assert_eq(result, expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize("dtype", ["int16", "Float32", "float32[pyarrow]", "int32", "object"])
+@pytest.mark.parametrize("dtype", ["int16", "Float32", "float32[pyarrow]", "int32", "object", "category"])
 def test_a_collection_is_read_in_the_precision_of_the_same_rows_in_memory(dtype):
-    frame = (FRAME * 100).round().astype(dtype)
+    whole = (FRAME * 100).round()
+    frame = whole.astype(dtype)
     with dask.config.set({"dataframe.convert-string": False}):
-        assert collections.DaskRows(dd.from_pandas(frame, 2)).dtype == as_rows(frame).dtype
+        assert collections.DaskRows(dd.from_pandas(whole, 2).astype(dtype)).dtype == as_rows(frame).dtype
     matrix = frame.to_numpy()
     assert collections.DaskRows(da.from_array(matrix, 1000)).dtype == as_rows(matrix).dtype
 

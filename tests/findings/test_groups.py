@@ -50,7 +50,7 @@ def test_a_plot_goes_by_the_fitted_clock_and_keys_whatever_a_file_s_types(tmp_pa
     model = job(tmp_path, columns, by=["device", "hour(ts)"], report=False).model
     columns["load"][4002], columns["device"] = 330, (np.arange(8000) % DEVICES).astype(float).astype(str)
     job(tmp_path, columns, model=model)
-    assert plotted[0].time == 1000 * STEP + 9 * 3600
+    assert plotted[0].time == 1000 * STEP and plotted[0].write_time(0) == "1970-01-01 09:00"
     assert (plotted[0].lows > 290).all() and (plotted[0].highs < 310).all()
 
 

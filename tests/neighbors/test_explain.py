@@ -21,8 +21,10 @@ def test_among_few_distinct_rows_only_the_odd_value_contributes(device, rng, nov
     close(detector.explain(odd), [[0, 28]])
 
 
-def test_a_block_of_equal_outliers_is_explained(rng):
-    X = np.vstack([rng.normal(size=(300, 2)), [[0, 30]] * 40])
+@pytest.mark.parametrize("is_discrete", [False, True])
+def test_blocks_of_equal_outliers_are_explained(rng, is_discrete):
+    ordinary = np.zeros((300, 2)) if is_discrete else np.vstack([rng.normal(size=(300, 2)), [[1, 30]] * 40])
+    X = np.vstack([ordinary, [[0, 30]] * 40])
     first, second = LocalOutlierFactor(novelty=True).fit(X).explain(X[-1:])[0]
     assert second > 25 and first < 2
 

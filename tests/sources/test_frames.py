@@ -107,3 +107,13 @@ def test_a_dask_frame_with_an_index_is_fitted_and_scored_as_in_pandas(rng, index
         model.anomaly_score(lazy.drop(columns=[1]))
     with pytest.raises(InputError, match="needs a frame, not Series"):
         model.anomaly_score(lazy[1])
+
+
+def test_any_named_index_can_be_a_key_or_a_filter(rng):
+    frame = pd.DataFrame({"pump": np.repeat(list("abc"), 100), "day": np.arange(300) % 100, "x": rng.normal(size=300)})
+    lazy = dd.from_pandas(frame, 3).groupby(["pump", "day"]).mean().persist()
+    model, means = gpuanom.fit(lazy, by="pump"), lazy.compute()
+    expected = gpuanom.fit(means, by="pump").anomaly_score(means).tolist()
+    assert model.anomaly_score(lazy).compute().tolist() == expected
+    assert model.anomaly_score(means.rename_axis(["PUMP", "day"])).tolist() == expected
+    assert gpuanom.fit(frame.rename_axis("id"), where="id >= 100").sample_rows == 200

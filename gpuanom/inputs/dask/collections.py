@@ -53,7 +53,7 @@ class DaskRows(Rows):
         else:
             self._lengths = np.array(dask.compute(*map(dask.delayed(_length), self._blocks)))
         self.shape, self.names = (int(self._lengths.sum()), X.shape[1]), _names(X)
-        self.dtype = working_dtype(X.dtype) if isinstance(X, da.Array) else as_rows(X._meta).dtype
+        self.dtype = _working_dtype(X)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         distinct, inverse = np.unique(positions, return_inverse=True)
@@ -75,6 +75,13 @@ class DaskRows(Rows):
         # If this process has a GPU and the fit did not choose it, the workers should not choose theirs.
         worker_device = "cpu" if device is CPU and gpu_count() else "auto"
         return Workers(client).spread(function, payload, count, device, worker_device)
+
+
+def _working_dtype(X: Any) -> np.dtype:
+    """That of the same rows in memory. Dask's example of a category is text, whatever the real ones are."""
+    if isinstance(X, da.Array):
+        return working_dtype(X.dtype)
+    return np.dtype("f8") if any(kind == "category" for kind in X.dtypes) else as_rows(X._meta).dtype
 
 
 def _length(block: Any) -> int:
