@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuanom import GLOSH, ExtendedIsolationForest, IsolationForest, KernelDensity, LocalOutlierFactor, NeighborDistance
-from gpuanom.core.fences import fence
+from gpuanom.core.fences import fence, side_fences
 from gpuanom.core.quantiles import flagging_threshold
 from gpuanom.inputs.dask.quantile import exact_threshold
 from gpuanom.model.catalog import DETECTORS, detector_class
@@ -91,7 +91,29 @@ HONEST = {
 def test_honest_values_lie_inside_the_fence(kind, count, rng):
     column = HONEST[kind](rng, count).astype(float)
     center = np.median(column)
-    assert (np.abs(column - center) > fence(column, center)).sum() <= count // 20_000
+    below, above = side_fences(column, center)
+    assert max(below, above) <= fence(column, center)
+    assert ((column < center - below) | (column > center + above)).sum() <= count // 20_000
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("zeros", "bad"), [(0, 0), (0, 20), (0, 400), (0.8, 20)])
+def test_a_long_tail_does_not_set_the_other_side_s_fence(sign, zeros, bad, rng):
+    column = rng.lognormal(4, 1.5, 10_000) * (rng.random(10_000) >= zeros)
+    column[:bad] = -9999
+    short, long = side_fences(sign * column, sign * np.median(column))[::sign]
+    assert 55 < short < 999 and long > np.quantile(column, 0.999)
+
+
+def test_rounding_around_the_usual_value_sets_no_fence():
+    column = np.repeat([0.3, 0.1 + 0.2, 0.5], [9600, 300, 100])
+    assert min(side_fences(column, 0.3)) > 1e-7 and side_fences(column, 0.3)[1] > 0.2
+
+
+@pytest.mark.parametrize(("honest", "bad"), [(50, 5), (50, 20), (1000, 80)])
+def test_a_sentinel_in_a_mostly_zero_column_does_not_set_its_own_fence(honest, bad, rng):
+    column = np.concatenate([np.zeros(9000), rng.lognormal(3, 0.5, honest), np.full(bad, 9999)])
+    assert column[:-bad].max() < fence(column, 0.0) < 999
 
 
 @pytest.mark.parametrize(("count", "bad", "value"), [(100_000, 10, 10), (10_000, 300, -9999), (60, 1, 10), (8, 1, 1e3)])
@@ -106,7 +128,8 @@ def test_bad_values_in_the_sample_do_not_set_their_own_fence(count, bad, value, 
 def test_a_fence_is_finite_and_zero_only_for_a_constant_column(values, center):
     column = np.array(values, float)
     found = fence(column, center)
-    assert np.isfinite(found) and (found > 0) == (column[np.isfinite(column)] != center).any()
+    for own in found, *side_fences(column, center):
+        assert np.isfinite(own) and (own > 0) == (column[np.isfinite(column)] != center).any()
 
 
 def test_the_tail_guard_starts_at_the_fence(rng):

@@ -9,6 +9,8 @@ FENCE_SAMPLE_ROWS = 65_536
 # With fewer distances than these, a jump between two of them, or the size of the largest, is no evidence of an error.
 _FEWEST_BELOW_A_JUMP = 5
 _FEWEST_FOR_PERCENTILES = 20
+FLOAT32_ROUNDING = 2.0**-22  # as a share of a value
+_LIGHT_TAIL = 20  # A fence within this many median distances is near enough for both sides.
 
 
 def sorted_finite(column: np.ndarray) -> np.ndarray:
@@ -29,21 +31,48 @@ def deviations(column: np.ndarray, center: float) -> np.ndarray:
     return np.minimum(distances[np.searchsorted(distances, 0, "right") :], sys.float_info.max)
 
 
-def fence(column: np.ndarray, center: float) -> float:
+def fence(column: np.ndarray, center: float, noise: float = 0.0) -> float:
     """The distance from `center` past which a value is a gross error. It is finite, and 0 for a constant column.
 
     The fence is extrapolated from the 90th and 99th percentiles of the non-zero distances, so a few bad values in the
     sample do not move it, and a heavy tail gets more room than a light one. It is at most twice the distance below a
-    fivefold jump in the top 5%, so that a sentinel that fills the 99th percentile does not move it either.
+    fivefold jump in the top 5%, so that a sentinel that fills the 99th percentile does not move it either. Where most
+    values equal `center`, a sentinel in few of the rows is many of the distances, so a larger jump counts lower down,
+    unless it starts from a distance that is mere `noise` or rounding.
     """
-    distances = deviations(column, center)
+    return _fence(column, deviations(column, center), noise + FLOAT32_ROUNDING * abs(center))
+
+
+def _fence(column: np.ndarray, distances: np.ndarray, noise: float) -> float:
     if not len(distances):
         return 0.0
-    last = len(distances) - 1
+    last, n_rows = len(distances) - 1, int(np.count_nonzero(np.isfinite(column)))
     # Ranks are rounded down, so that the largest distance does not set its own fence.
     ranks = [int(0.9 * last), int(0.99 * last)] if len(distances) >= _FEWEST_FOR_PERCENTILES else [last, last]
     q90, q99 = distances[ranks]
-    top = distances[max(int(0.95 * last), _FEWEST_BELOW_A_JUMP - 1) :]
-    below_jump = top[:-1][top[1:] / 5 > top[:-1]].min(initial=np.inf)
+    among_top_rows = max(last // 2, last - n_rows // 20, int(np.searchsorted(distances, noise)))
+    below_jump = min(_below_jump(distances, int(0.95 * last), 5), _below_jump(distances, among_top_rows, 20))
     with np.errstate(over="ignore"):
         return float(min(q99 * max(3, (q99 / q90) ** 2.5), 2 * below_jump, sys.float_info.max))
+
+
+def _below_jump(distances: np.ndarray, first: int, factor: float) -> float:
+    """The first distance from the rank `first` on whose successor is over `factor` times as large, or infinity."""
+    top = distances[max(first, _FEWEST_BELOW_A_JUMP - 1) :]
+    return top[:-1][top[1:] / factor > top[:-1]].min(initial=np.inf)
+
+
+def side_fences(column: np.ndarray, center: float, noise: float = 0.0) -> tuple[float, float]:
+    """The fences below and above `center`. In a skewed column, the long tail must not set the short side's fence.
+
+    A side's own fence is found with the other side's values pulled in to a typical distance. It is doubled, since it
+    rests on fewer values, and so a column that is nearly symmetric keeps one fence.
+    """
+    distances, noise = deviations(column, center), noise + FLOAT32_ROUNDING * abs(center)
+    common, typical = _fence(column, distances, noise), max(median(distances), noise)
+    if common / _LIGHT_TAIL <= typical:
+        return common, common
+    with np.errstate(over="ignore"):
+        offsets = column[np.isfinite(column)].astype(np.float64) - center
+    below, above = (fence(np.maximum(sign * offsets, -typical), 0, noise) or np.inf for sign in (-1, 1))
+    return min(common, 2 * below), min(common, 2 * above)

@@ -9,22 +9,29 @@ import pyarrow.compute as pc
 
 from gpuanom.errors import InputError
 from gpuanom.inputs.text import as_texts
+from gpuanom.model.fields import matches
 
 Label = bool | int | float | str
 
 # For each customary pair of labels, the anomalous one. scikit-learn calls an outlier -1.
 _CUSTOMS = {frozenset(pair): pair[0] for pair in (("1", "0"), ("true", "false"), ("-1", "1"))}
 _MOST_NAMED = 6
+_NO_LABEL = r"^\s*(na|n/a|#n/a|nan|null|)\s*$"  # not "none", which often names the normal class
 
 
 def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Label] | None) -> tuple[np.ndarray, np.ndarray]:
     """Which rows have a label, and which of those are anomalies."""
     if pa.types.is_nested(column.type):
         raise InputError(f"The label column {name!r} holds {column.type}; it must hold numbers, booleans or text.")
-    is_known = pc.invert(column.is_null(nan_is_null=True))
+    is_known = ~column.is_null(nan_is_null=True).to_numpy()
     if not len(known := column.filter(is_known)):
         raise InputError(f"The label column {name!r} holds no values.")
-    encoded = pa.array(as_texts(known), pa.string()).dictionary_encode()
+    texts = pa.array(as_texts(known), pa.string())
+    is_given = pc.invert(matches(texts, _NO_LABEL))
+    # Beside one other label, a blank is how the table marks its other class.
+    if pc.count_distinct(texts.filter(is_given)).as_py() > 1:
+        is_known[is_known], texts = is_given.to_numpy(zero_copy_only=False), texts.filter(is_given)
+    encoded = texts.dictionary_encode()
     codes, values = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
     counts = dict(zip(values, np.bincount(codes).tolist(), strict=True))
     commonest = sorted(counts, key=lambda value: -counts[value])[:_MOST_NAMED]
@@ -35,9 +42,12 @@ def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Label] |
     wanted = {_customary(counts, holds)} if anomalous is None else {_spelled(value, column.type) for value in anomalous}
     if unseen := sorted(wanted - counts.keys()):
         raise InputError(f"{holds}, but no {unseen[0]!r}, which `anomaly_value` names.")
+    folded = {value.strip().casefold() for value in wanted}
+    if alike := sorted(value for value in counts.keys() - wanted if value.strip().casefold() in folded):
+        raise InputError(f"{holds}. {alike[0]!r} is nearly an `anomaly_value`. Name it too, or fix the labels.")
     if len(wanted) in (0, len(counts)):
         raise InputError(f"{holds}. `anomaly_value` must name some of them, and leave some as normal.")
-    return is_known.to_numpy(), np.array([value in wanted for value in values])[codes]
+    return is_known, np.array([value in wanted for value in values])[codes]
 
 
 def _customary(counts: dict[str, int], holds: str) -> str:
@@ -51,7 +61,7 @@ def _customary(counts: dict[str, int], holds: str) -> str:
 
 def _spelled(value: Label, kind: pa.DataType) -> str:
     """`value` as the column would spell it, so that 1.0 finds 1 and True finds true."""
-    for given in (str(value), value):
+    for given in (str(value), value) if kind != pa.bool_() or value in (0, 1) else (str(value),):
         with suppress(pa.ArrowException, OverflowError):
             return as_texts(pa.chunked_array([[given]]).cast(kind))[0] or ""
     return str(value)

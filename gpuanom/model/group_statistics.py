@@ -59,6 +59,8 @@ class Siblings:
         (medians, spreads, inner_spreads, counts), typical = own, self.typical
         if not self.has_far_values:
             spreads = np.where(_has_far_values(own) & (spreads / parent_spreads > 10 * typical), inner_spreads, spreads)
+        # If two values lie this far apart, one of them is probably wrong, and only the parent can tell which.
+        counts = np.where((counts == 2) & (spreads / parent_spreads > max(10 * typical, 2)), 0, counts)
         relative, evidence = _ratio(spreads, parent_spreads), np.maximum(counts - 1, 0)
         floored = np.maximum(relative, typical * np.exp(-np.minimum(counts, 200) / 4))
         blended = np.exp((evidence * np.log(floored) + _PRIOR_ROWS * np.log(typical)) / (evidence + _PRIOR_ROWS))

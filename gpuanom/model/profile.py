@@ -17,7 +17,7 @@ BELOW, ABOVE, MISSING = range(BINS, BINS + 3)
 USUAL_SHARE = 0.998
 MOST_CODES = 8
 # The arrays that a saved profile must have. The others can be derived from them.
-REQUIRED_ARRAYS = "low", "median", "high", "fence", "spread", "negative_share", "shares", "codes"
+REQUIRED_ARRAYS = "low", "median", "high", "fences", "spread", "negative_share", "shares", "codes"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Profile:
     low: np.ndarray  # 0.1% of values are below this, not counting a mass of them past the fence
     median: np.ndarray
     high: np.ndarray  # 0.1% of values are above
-    fence: np.ndarray  # the distance from the median past which a value is a gross error
+    fences: np.ndarray  # (features, 2): the distances below and above the median past which a value is a gross error
     spread: np.ndarray  # the standard deviation after clipping 0.1% at each end, or without if that is 0
     negative_share: np.ndarray
     shares: np.ndarray  # (features, BINS + 3): the sample's histogram, each row summing to 1
@@ -36,20 +36,21 @@ class Profile:
     cut_shares: np.ndarray  # (features, CUTS + 1): the sample's share in each of those bins, then its missing share
 
     @classmethod
-    def of(cls, sample: np.ndarray) -> Self:
-        described = parallel_map(_describe, sample.T)
-        figures = np.reshape([figures for figures, *_ in described], (-1, 6))
-        low, median, high, fence, spread, negative_share = figures.T.astype(np.float64, "C")
+    def of(cls, sample: np.ndarray, noise: float = 0.0) -> Self:
+        """A distance from the median of less than `noise` may be an artefact of how the values were computed."""
+        described = parallel_map(lambda column: _describe(column, noise), sample.T)
+        figures = np.reshape([figures for figures, *_ in described], (-1, 7)).astype(np.float64)
+        (low, median, high, spread, negative_share), sides = figures[:, :5].T.copy(), figures[:, 5:].copy()
         codes = np.reshape([codes for _, codes, _ in described], (-1, 2, MOST_CODES))
         cuts, rows = np.reshape([cuts for *_, cuts in described], (-1, CUTS)), np.arange(len(sample))
         shares = histograms(sample, rows, low, high) / len(sample)
         cut_shares = count_in_bins(sample, rows, cuts)[0] / len(sample)
-        return cls(low, median, high, fence, spread, negative_share, shares, codes, cuts, cut_shares)
+        return cls(low, median, high, sides, spread, negative_share, shares, codes, cuts, cut_shares)
 
     @classmethod
     def from_state(cls, state: State, count: int) -> Self:
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(REQUIRED_ARRAYS, (count,))
-        shapes |= {"shares": (count, BINS + 3), "codes": (count, 2, MOST_CODES)}
+        shapes |= {"fences": (count, 2), "shares": (count, BINS + 3), "codes": (count, 2, MOST_CODES)}
         arrays = {name: state.array(name, "f8", shape) for name, shape in shapes.items()}
         if "cuts" in state.arrays:
             cuts, shares = state.array("cuts", "f8", (count, CUTS)), state.array("cut_shares", "f8", (count, CUTS + 1))
@@ -62,18 +63,18 @@ class Profile:
         return State(dict(vars(self)))
 
 
-def _describe(column: np.ndarray) -> tuple[tuple[float, ...], np.ndarray, np.ndarray]:
+def _describe(column: np.ndarray, noise: float) -> tuple[tuple[float, ...], np.ndarray, np.ndarray]:
     column = column.astype(np.float64)
     ordered = fences.sorted_finite(column)
     if not len(ordered):
-        return (0,) * 6, _codes(ordered, len(column)), quantile_cuts(ordered, 0, 0)
+        return (0,) * 7, _codes(ordered, len(column)), quantile_cuts(ordered, 0, 0)
     median, (low, high) = fences.median(ordered), _usual_range(ordered)
-    fence = fences.fence(column[:: -(-len(column) // fences.FENCE_SAMPLE_ROWS)], median)
-    ordinary = ordered[np.searchsorted(ordered, median - fence) : np.searchsorted(ordered, median + fence, "right")]
-    if len(ordinary) and max(median / 2 - low / 2, high / 2 - median / 2) > fence:
+    below, above = fences.side_fences(column[:: -(-len(column) // fences.FENCE_SAMPLE_ROWS)], median, noise)
+    ordinary = ordered[np.searchsorted(ordered, median - below) : np.searchsorted(ordered, median + above, "right")]
+    if len(ordinary) and (median / 2 - low / 2 > below or high / 2 - median / 2 > above):
         low, high = _usual_range(ordinary)  # or a sentinel in 0.2% of rows would pass for usual, and set the scale
     spread = _deviation(np.clip(ordered, low, high), median) or _deviation(ordered, median)
-    figures = low, median, high, fence, spread, np.searchsorted(ordered, 0) / len(ordered)
+    figures = low, median, high, spread, np.searchsorted(ordered, 0) / len(ordered), below, above
     return figures, _codes(ordered, len(column)), quantile_cuts(ordered, low, high)
 
 

@@ -29,7 +29,7 @@ class Feature:
     def __init__(self, name: str, kind: pa.DataType, profile: Profile, index: int) -> None:
         self.name, self.index = name, index
         self.low, self.median, self.high = (float(a[index]) for a in (profile.low, profile.median, profile.high))
-        self.fence, self.negative_share = float(profile.fence[index]), float(profile.negative_share[index])
+        self.fences, self.negative_share = profile.fences[index].tolist(), float(profile.negative_share[index])
         self._shares, self._write = profile.shares[index], writer_for(kind)
         self._digits = digits_between(self.low, self.high)
         # Whole numbers are often stored as floats. A narrow range with whole ends, such as 0 to 1, is no sign of that.
@@ -116,14 +116,14 @@ class Reason:
             context = f"scored as its median, {feature.exactly(feature.median)}"
             return cls(feature.name, feature.index, weight, None, feature, context=context)
         reason = cls(feature.name, feature.index, weight, feature.exactly(value), feature, value)
-        reason.compare(feature.low, feature.median, feature.high, feature.fence, feature.usual)
+        reason.compare(feature.low, feature.median, feature.high, feature.fences, feature.usual)
         if value in feature.codes:
             reason.context = f"{percent(feature.codes[value])} of rows"
         elif not reason.is_outside:
             reason.context = feature.rarity(value) + reason.context
         return reason
 
-    def compare(self, low: float, median: float, high: float, fence: float, usual: str) -> None:
+    def compare(self, low: float, median: float, high: float, fences: Sequence[float], usual: str) -> None:
         """Describe a number by the range that is usual for it."""
         value = self.value
         self.context = f"infinite, usually {usual}" if math.isinf(value) else f"usually {usual}"
@@ -133,6 +133,7 @@ class Reason:
         if self.feature and self.is_outside and math.isfinite(value + low + high):  # It must look outside too.
             self.text = self.feature.exactly(value, digits_between(min(low, value), max(high, value)))
         # A constant column has no fence, since any change at all would be infinitely far past it.
+        fence = fences[value > median]
         self.fences_out = abs(value / 2 - median / 2) / fence * 2 if fence else 0.0
 
     @property

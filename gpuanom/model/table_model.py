@@ -31,6 +31,7 @@ from gpuanom.model.fields import Field, columns_of
 from gpuanom.model.fitted_types import FittedTypes
 from gpuanom.model.frames import map_frame, map_gpu_frame, with_fitted_columns, without_unused_columns
 from gpuanom.model.group_sample import GroupSample
+from gpuanom.model.migrations import migrated
 from gpuanom.model.options import FitOptions
 from gpuanom.model.profile import Profile
 from gpuanom.model.reasons import Feature, Reason, leading_reasons, number_features
@@ -355,7 +356,8 @@ class TableModel:
 
     @classmethod
     def from_state(cls, state: State, device: str) -> Self:
-        """Take back `to_state()`, checking every array."""
+        """Take back `to_state()` of any format version, checking every array."""
+        state = migrated(state)
         table = state.values["table"]
         columns = Columns.from_state(state.part("columns"))
         profile = Profile.from_state(state.part("profile"), len(columns.numbers))

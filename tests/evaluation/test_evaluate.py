@@ -131,6 +131,9 @@ def test_the_label_may_be_a_partition_key(tmp_path, columns):
         ([2.0, 1.0, 0.0], ["2.0"]),
         ([False, True, True], ["False"]),
         (["fraud", "ok", "fine"], ["fraud"]),
+        (["fraud", "ok", "none", ""], ["fraud"]),
+        (["fraud", "", ""], ["fraud"]),
+        (["1", "0", "0", "NA"], None),
     ],
 )
 def test_labels(labels, anomalous):
@@ -146,6 +149,8 @@ def test_labels(labels, anomalous):
         ([0, 1, 1], None, r"'1' \(2\), '0' \(1\), so it is not clear"),
         (list(range(10)), None, "and 4 more values"),
         (["a", "b"], ["c"], "but no 'c'"),
+        ([True, False], [2], "but no '2'"),
+        (["fraud", "Fraud ", "ok"], ["fraud"], "'Fraud ' is nearly an `anomaly_value`"),
         (["a", "b"], ["a", "b"], "leave some as normal"),
         ([0, 0, None], None, "needs anomalies and normal rows"),
         ([None, None], None, "holds no values"),

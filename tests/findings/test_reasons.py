@@ -127,7 +127,7 @@ def test_a_group_s_range_holds_only_values_that_the_column_can(rng):
 
 def test_a_value_has_the_digits_that_tell_it_from_its_range():
     reason = Reason.of_number(feature([0, 200_000]), 123456.4567891, 1)
-    reason.compare(123456.269, 123456.3, 123456.331, 1, "")
+    reason.compare(123456.269, 123456.3, 123456.331, (1, 1), "")
     assert (reason.text, feature([0, 1]).exactly(99999.999)) == ("123456.46", "99999.999")
     singles = [feature([0, 1], pa.float32()).exactly(float(np.float32(own))) for own in (300000.3, 99999.99, 0.1)]
     assert singles == ["300000.3", "99999.99", "0.1"]

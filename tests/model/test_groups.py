@@ -211,3 +211,11 @@ def test_any_values_in_small_groups_get_finite_scores(rng):
         model = gpuanom.fit(frame, by=["g", "h"][: 1 + trial % 2], columns=["a", "b"], params={"n_estimators": 5})
         assert np.isfinite(model.groups.table).all() and np.isfinite(model.anomaly_score(frame)).all(), pool
         assert np.isfinite(model.explain(frame).to_numpy()).all(), pool
+
+
+@pytest.mark.parametrize("size", [2, 50])
+def test_a_gross_error_in_a_group_of_two_is_flagged(rng, size):
+    groups = np.append([0, 0], 1 + np.arange(2000) // size)
+    frame = pd.DataFrame({"device": groups, "load": rng.normal(100, 30, 1001)[groups] + rng.normal(size=2002)})
+    frame.loc[:1, "load"] = 1e9, 100
+    assert gpuanom.fit(frame, by="device").predict(frame[:2]).tolist() == [-1, 1]

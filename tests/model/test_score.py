@@ -174,3 +174,23 @@ def test_a_rows_score_does_not_depend_on_the_others_in_the_call(rng):
     rows = [(np.nan, 2.0), ("a", "2"), (pd.NA, None), (None, np.nan)]
     rows = [{"x": 0, "kind": kind, "rate_id": rate} for kind, rate in rows]
     assert model.score_rows(iter(rows)) == [model.score_rows([row])[0] for row in rows]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_sentinel_on_the_short_side_of_a_skewed_column_ranks_first(rng, device, sign):
+    amounts = rng.lognormal(4, 1.5, 3000)
+    amounts[:60] = -9999
+    table = pa.table({"amount": sign * amounts, "load": rng.normal(size=3000)})
+    model = gpuanom.fit(table, params={"n_estimators": 20}, device=device)
+    scores = model.anomaly_score(table).to_numpy()
+    assert scores[:60].min() > np.quantile(scores[60:], 0.999)
+    assert (model.explain(table[:60]).to_pandas().idxmax(axis=1) == "amount").all()
+    (row,) = model.score_rows([{"amount": sign * -2000, "load": 0}])
+    assert row["anomaly_score"] > 1.5 and abs(model.profile.low[0] + model.profile.high[0]) > 1000
+
+
+@pytest.mark.parametrize(("detector", "copies"), [("kde", 2), ("knn", 10)])
+def test_a_table_that_was_loaded_several_times_gives_the_same_alarms(rng, detector, copies):
+    fitted, later = (pd.DataFrame(rng.normal(size=(1000, 8))).add_prefix("x") for _ in range(2))
+    once, again = (gpuanom.fit(pd.concat([fitted] * own, ignore_index=True), detector=detector) for own in (1, copies))
+    assert (once.predict(later) != again.predict(later)).mean() < 0.005

@@ -21,8 +21,10 @@ from gpuanom.model.columns import Columns
 from gpuanom.model.stages.base import Fitting, Stage, share_out
 from gpuanom.model.stages.scaling import Scaling
 from gpuanom.model.surprise import Surprise
+from gpuanom.neighbors.search.distinct import find_distinct
 
 _REFERENCE = 102  # a sequence of the seed that nothing else uses
+_FEWEST_COPIED_ROWS = 100  # Fewer distinct rows may well repeat equally often by design.
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,10 @@ class Member:
         if detector.compares_distances:
             reference = _reference_rows(name, sample, fitting)
             scaling = Scaling.fit(reference, fitting.profile, fitting.options.pca)
-            rows, names = fitting.spreading(scaling.transform(reference, CPU)), scaling.output_names(names)
+            rows, names = (
+                fitting.spreading(_without_copies(scaling.transform(reference, CPU))),
+                scaling.output_names(names),
+            )
         # With these names the detector refuses a frame of raw values, in which it would find every row strange.
         rows.names = names
         return cls(detector.fit(rows), scaling)
@@ -136,3 +141,17 @@ def _reference_rows(name: str, sample: Batch, fitting: Fitting) -> np.ndarray:
     if (size := fitting.options.reference_size) and size < len(usable):
         usable = usable[Population(len(usable)).sample(keys(fitting.options.seed, _REFERENCE, 0, 1), size)[0]]
     return sample.values[usable]
+
+
+def _without_copies(X: np.ndarray) -> np.ndarray:
+    """A table that was loaded several times, as if it had been loaded once.
+
+    Every fitted row would otherwise have twins, beside which any later row looks isolated. Values that repeat by nature
+    do not mostly have one count.
+    """
+    distinct = find_distinct(np.ascontiguousarray(X), CPU)
+    rows_by_count = np.bincount(distinct.repeats)
+    copies = int(rows_by_count.argmax())
+    if copies == 1 or rows_by_count[copies] < max(len(distinct.rows) / 2, _FEWEST_COPIED_ROWS):
+        return X
+    return X[np.repeat(distinct.rows, -(-distinct.repeats // copies))]

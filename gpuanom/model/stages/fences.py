@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from gpuanom.core.compiling import loop
+from gpuanom.core.fences import FLOAT32_ROUNDING
 from gpuanom.core.model_file import State
 from gpuanom.core.typing import Array
 from gpuanom.device import CPU, Device
@@ -24,8 +25,6 @@ _DOUBLINGS = Surprise.through([1.0], [0.0], 1.0)
 _PER_DOUBLING = math.log10(2)
 # Above any sum of finite surprises. Rows that hold an infinity all get it, so they tie and are flagged together.
 _INFINITE_SUM = 1e4
-# A constant column may come back from another file rounded to float32.
-_ROUNDING = 2.0**-22
 # A tail is light if its fence is within this many deviations. Its honest values end by this share of the fence, which
 # on Gaussian data is 4.6 deviations, so an edge that lay farther out would have been set by anomalies.
 _LIGHT_TAIL, _FARTHEST_EDGE = 15, 0.6
@@ -35,8 +34,8 @@ _LIGHT_TAIL, _FARTHEST_EDGE = 15, 0.6
 class Fences(Stage):
     name = "fences"
 
-    # For each column: its median, its fence, the start and slope of the excess past the fence, and the two edges of
-    # its fitted values.
+    # For each column: its median and the start of the excess past a fence. Then, below the median and above it: the
+    # fences, the slopes of that excess, and the edges of the fitted values.
     table: np.ndarray
     surprise: Surprise
     _on_device: DeviceCache = field(default_factory=DeviceCache)
@@ -61,8 +60,9 @@ class Fences(Stage):
         total = zeros(len(batch), device)
         self._add(_largest_excesses(batch, table), total, device)
         with np.errstate(all="ignore"):
-            values, (medians, fences, starts, slopes, lows, highs) = without_denormals(batch.values, xp), table.T
-            distances, edges = xp.abs(values - medians), xp.where(values > highs, highs - medians, medians - lows)
+            values, (medians, starts, *_, lows, highs) = without_denormals(batch.values, xp), table.T
+            fences, slopes, edges = (xp.where(values > medians, table[:, at + 1], table[:, at]) for at in (2, 4, 6))
+            distances, edges = xp.abs(values - medians), xp.abs(edges - medians)
             parts = xp.where((values < lows) | (values > highs), (distances - edges) / (fences - edges), 0)
             parts = xp.where(distances > fences, 1 + xp.log2(starts + distances * slopes), parts)
         is_infinite = xp.isinf(batch.values)
@@ -76,7 +76,7 @@ class Fences(Stage):
 
     @classmethod
     def from_state(cls, state: State, columns: Columns) -> Self:
-        table = np.array(state.array("table", "f8", (len(columns.numbers), 6)))
+        table = np.array(state.array("table", "f8", (len(columns.numbers), 8)))
         return cls(table, Surprise.from_state(state.part("surprise")))
 
     def _table_on(self, device: Device) -> Array:
@@ -92,17 +92,18 @@ class Fences(Stage):
 def _fence_table(sample: np.ndarray, fitting: Fitting) -> np.ndarray:
     """A constant column has no fence to measure by. Leaving it counts as two fences, and more with the distance."""
     profile, size = fitting.profile, np.minimum(fitting.magnitudes, 1e300)
-    is_constant = profile.fence == 0
-    fences = np.where(is_constant, _ROUNDING * size, profile.fence)
-    unit = np.where(is_constant, np.maximum(np.abs(profile.median), 1), np.maximum(profile.fence, 1e-300))
-    edges = np.column_stack([profile.median - fences, profile.median + fences])
+    is_constant, sides = ~profile.fences.any(axis=1), profile.fences.T
+    fences = np.where(is_constant, FLOAT32_ROUNDING * size, sides).T  # Another file may round a constant.
+    unit = np.where(is_constant, np.maximum(np.abs(profile.median), 1), np.maximum(sides, 1e-300)).T
+    edges = profile.median[:, None] + fences * [-1, 1]
     for column in np.flatnonzero(~is_constant):
         values, median = sample[:, column].astype(np.float64), profile.median[column]
         is_light = fences[column] / _LIGHT_TAIL <= profile.spread[column]
-        inside = values[np.abs(values - median) <= fences[column] * (_FARTHEST_EDGE if is_light else 1)]
+        below, above = fences[column] * np.where(is_light, _FARTHEST_EDGE, 1)
+        inside = values[(median - values <= below) & (values - median <= above)]
         edges[column] = inside.min(initial=median), inside.max(initial=median)
     edges = np.clip(edges, -sys.float_info.max, sys.float_info.max)
-    return np.column_stack([profile.median, fences, 2.0 * is_constant, 1 / unit, edges])
+    return np.column_stack([profile.median, 2.0 * is_constant, fences, 1 / unit, edges])
 
 
 def _largest_excesses(batch: Batch, table: Array) -> Array:
@@ -129,14 +130,16 @@ def _largest_excesses(batch: Batch, table: Array) -> Array:
 def largest_excess(start: int, stop: int, values: Array, columns: int, table: Array, excesses: Array) -> None:
     for column in range(columns):
         own = table[column]
-        median, fence, base, slope, low, high = own[0], own[1], own[2], own[3], own[4], own[5]
+        median, base, low, high = own[0], own[1], own[6], own[7]
         for first in range(start, stop, 256):
             block, beyond = values[column, first : min(first + 256, stop)], 0
             for row in range(len(block)):  # this loop is vectorised, and hardly any block needs the next
                 beyond += (block[row] < low) | (block[row] > high)
             for row in range(len(block) if beyond else 0):
                 if block[row] < low or block[row] > high:
-                    distance, edge = abs(block[row] - median), high - median if block[row] > high else median - low
+                    side = np.int64(block[row] > high)
+                    fence, slope = own[2 + side], own[4 + side]
+                    distance, edge = abs(block[row] - median), abs(own[6 + side] - median)
                     if distance > fence:
                         excess = distance if np.isinf(block[row]) else min(base + distance * slope, 1e300)
                     else:

@@ -84,7 +84,9 @@ class GroupBaseline(Stage):
             with np.errstate(over="ignore"):
                 sample.values[rows[changed], column] = np.clip((given[changed, column] - center) / spread, -1e30, 1e30)
         with np.errstate(over="ignore"):
-            fitting.profile, fitting.magnitudes = Profile.of(sample.values), np.abs(centers / spreads).max(axis=0)
+            fitting.magnitudes = np.abs(centers / spreads).max(axis=0)
+            # A group's usual value is a little off its centre, which borrows from the parent's.
+            fitting.profile = Profile.of(sample.values, noise=1)
         return replace(stage, profile=fitting.profile, lone_share=float((sizes[found] == 1).mean()))
 
     @property
@@ -123,7 +125,8 @@ class GroupBaseline(Stage):
             center + float(own[column]) / inverse_spread for own in (profile.low, profile.median, profile.high)
         )
         unseen = "; its own group was never seen" * bool(self.is_unseen(group))
-        reason.compare(low, median, high, float(profile.fence[column]) / inverse_spread, reason.feature.span(low, high))
+        fences = [own / inverse_spread for own in profile.fences[column].tolist()]
+        reason.compare(low, median, high, fences, reason.feature.span(low, high))
         reason.context += f" for {self.labels[group].as_py()}{unseen}"
 
     def to_state(self) -> State:
