@@ -105,6 +105,13 @@ def test_a_long_tail_does_not_set_the_other_side_s_fence(sign, zeros, bad, rng):
     assert 55 < short < 999 and long > np.quantile(column, 0.999)
 
 
+def test_many_different_values_are_no_sentinel(rng):
+    fees_and_purchases = rng.uniform(1, 3, 20_000) * np.resize([0] * 196 + [1, 1, 1, 100], 20_000)
+    assert fence(fees_and_purchases, 0.0) > 300
+    sales_and_payouts = np.append(rng.lognormal(4, 1.5, 20_000), -rng.uniform(1000, 3000, 150))
+    assert side_fences(sales_and_payouts, np.median(sales_and_payouts))[0] > 3100
+
+
 def test_rounding_around_the_usual_value_sets_no_fence():
     column = np.repeat([0.3, 0.1 + 0.2, 0.5], [9600, 300, 100])
     assert min(side_fences(column, 0.3)) > 1e-7 and side_fences(column, 0.3)[1] > 0.2

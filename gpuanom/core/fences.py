@@ -9,6 +9,7 @@ FENCE_SAMPLE_ROWS = 65_536
 # With fewer distances than these, a jump between two of them, or the size of the largest, is no evidence of an error.
 _FEWEST_BELOW_A_JUMP = 5
 _FEWEST_FOR_PERCENTILES = 20
+_MOST_SENTINELS = 3
 FLOAT32_ROUNDING = 2.0**-22  # as a share of a value
 _LIGHT_TAIL = 20  # A fence within this many median distances is near enough for both sides.
 
@@ -37,8 +38,8 @@ def fence(column: np.ndarray, center: float, noise: float = 0.0) -> float:
     The fence is extrapolated from the 90th and 99th percentiles of the non-zero distances, so a few bad values in the
     sample do not move it, and a heavy tail gets more room than a light one. It is at most twice the distance below a
     fivefold jump in the top 5%, so that a sentinel that fills the 99th percentile does not move it either. Where most
-    values equal `center`, a sentinel in few of the rows is many of the distances, so a larger jump counts lower down,
-    unless it starts from a distance that is mere `noise` or rounding.
+    values equal `center`, a sentinel in few of the rows is many of the distances, so a larger jump to a few repeated
+    values counts lower down, unless it starts from a distance that is mere `noise` or rounding.
     """
     return _fence(column, deviations(column, center), noise + FLOAT32_ROUNDING * abs(center))
 
@@ -50,15 +51,17 @@ def _fence(column: np.ndarray, distances: np.ndarray, noise: float) -> float:
     # Ranks are rounded down, so that the largest distance does not set its own fence.
     ranks = [int(0.9 * last), int(0.99 * last)] if len(distances) >= _FEWEST_FOR_PERCENTILES else [last, last]
     q90, q99 = distances[ranks]
-    among_top_rows = max(last // 2, last - n_rows // 20, int(np.searchsorted(distances, noise)))
-    below_jump = min(_below_jump(distances, int(0.95 * last), 5), _below_jump(distances, among_top_rows, 20))
+    first = max(last // 2, last - n_rows // 100, int(np.searchsorted(distances, noise)), _FEWEST_BELOW_A_JUMP - 1)
+    below_jump = min(
+        _below_jump(distances[max(int(0.95 * last), _FEWEST_BELOW_A_JUMP - 1) :], 5),
+        _below_jump(np.unique(distances[first:])[-_MOST_SENTINELS - 1 :], 20),
+    )
     with np.errstate(over="ignore"):
         return float(min(q99 * max(3, (q99 / q90) ** 2.5), 2 * below_jump, sys.float_info.max))
 
 
-def _below_jump(distances: np.ndarray, first: int, factor: float) -> float:
-    """The first distance from the rank `first` on whose successor is over `factor` times as large, or infinity."""
-    top = distances[max(first, _FEWEST_BELOW_A_JUMP - 1) :]
+def _below_jump(top: np.ndarray, factor: float) -> float:
+    """The first of these sorted distances whose successor is over `factor` times as large, or infinity."""
     return top[:-1][top[1:] / factor > top[:-1]].min(initial=np.inf)
 
 
@@ -66,7 +69,8 @@ def side_fences(column: np.ndarray, center: float, noise: float = 0.0) -> tuple[
     """The fences below and above `center`. In a skewed column, the long tail must not set the short side's fence.
 
     A side's own fence is found with the other side's values pulled in to a typical distance. It is doubled, since it
-    rests on fewer values, and so a column that is nearly symmetric keeps one fence.
+    rests on fewer values, and so a column that is nearly symmetric keeps one fence. So does a side with many different
+    values past its own fence, such as refunds among sales.
     """
     distances, noise = deviations(column, center), noise + FLOAT32_ROUNDING * abs(center)
     common, typical = _fence(column, distances, noise), max(median(distances), noise)
@@ -74,5 +78,9 @@ def side_fences(column: np.ndarray, center: float, noise: float = 0.0) -> tuple[
         return common, common
     with np.errstate(over="ignore"):
         offsets = column[np.isfinite(column)].astype(np.float64) - center
-    below, above = (fence(np.maximum(sign * offsets, -typical), 0, noise) or np.inf for sign in (-1, 1))
-    return min(common, 2 * below), min(common, 2 * above)
+
+    def on_side(outward: np.ndarray) -> float:
+        own = 2 * fence(np.maximum(outward, -typical), 0, noise)
+        return own if 0 < own < common and len(np.unique(outward[outward > own])) < _FEWEST_FOR_PERCENTILES else common
+
+    return on_side(-offsets), on_side(offsets)

@@ -15,7 +15,7 @@ from gpuanom.core.names import as_names
 from gpuanom.core.text import plural
 from gpuanom.device import CPU
 from gpuanom.errors import InputError
-from gpuanom.evaluation.labels import Label, read_labels
+from gpuanom.evaluation.labels import Label, blank_normal_labels, read_labels
 from gpuanom.evaluation.metrics import measure
 from gpuanom.evaluation.results import Evaluation
 from gpuanom.evaluation.trials import Run, Trial
@@ -206,6 +206,11 @@ class _Labelled:
             notes.append(f"The rows are a random sample of {among}; `max_rows` changes its size.")
         if unknown := len(X) - len(is_anomaly):
             notes.append(f"Fitted and scored, but not measured: {plural(unknown, 'row')} without a label.")
+        if blank := blank_normal_labels(sample.carried[0].filter(is_known).filter(~is_anomaly)):
+            notes.append(
+                f"Counted as normal: {plural(blank, 'row')} with a label such as '' or 'NA'. If that means no label, "
+                "store nulls there."
+            )
         if is_anomaly.sum() < _FEW_ANOMALIES:
             notes.append("With so few anomalies, a small difference between detectors means little.")
         for name, values in zip(sample.columns.features, [*X.T, *rows.codes], strict=True):

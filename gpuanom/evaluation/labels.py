@@ -5,18 +5,16 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpuanom.errors import InputError
 from gpuanom.inputs.text import as_texts
-from gpuanom.model.fields import matches
+from gpuanom.model.fields import BLANK_PATTERN, matches
 
 Label = bool | int | float | str
 
 # For each customary pair of labels, the anomalous one. scikit-learn calls an outlier -1.
 _CUSTOMS = {frozenset(pair): pair[0] for pair in (("1", "0"), ("true", "false"), ("-1", "1"))}
 _MOST_NAMED = 6
-_NO_LABEL = r"^\s*(na|n/a|#n/a|nan|null|)\s*$"  # not "none", which often names the normal class
 
 
 def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Label] | None) -> tuple[np.ndarray, np.ndarray]:
@@ -26,12 +24,7 @@ def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Label] |
     is_known = ~column.is_null(nan_is_null=True).to_numpy()
     if not len(known := column.filter(is_known)):
         raise InputError(f"The label column {name!r} holds no values.")
-    texts = pa.array(as_texts(known), pa.string())
-    is_given = pc.invert(matches(texts, _NO_LABEL))
-    # Beside one other label, a blank is how the table marks its other class.
-    if pc.count_distinct(texts.filter(is_given)).as_py() > 1:
-        is_known[is_known], texts = is_given.to_numpy(zero_copy_only=False), texts.filter(is_given)
-    encoded = texts.dictionary_encode()
+    encoded = pa.array(as_texts(known), pa.string()).dictionary_encode()
     codes, values = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
     counts = dict(zip(values, np.bincount(codes).tolist(), strict=True))
     commonest = sorted(counts, key=lambda value: -counts[value])[:_MOST_NAMED]
@@ -48,6 +41,11 @@ def read_labels(column: pa.ChunkedArray, name: str, anomalous: Sequence[Label] |
     if len(wanted) in (0, len(counts)):
         raise InputError(f"{holds}. `anomaly_value` must name some of them, and leave some as normal.")
     return is_known, np.array([value in wanted for value in values])[codes]
+
+
+def blank_normal_labels(normal: pa.ChunkedArray) -> int:
+    """How many of the normal rows' labels are text such as "" or NA, which may as well mean that there is none."""
+    return int(np.count_nonzero(matches(pa.array(as_texts(normal), pa.large_string()), BLANK_PATTERN)))
 
 
 def _customary(counts: dict[str, int], holds: str) -> str:

@@ -51,6 +51,13 @@ class Siblings:
         typical, count = float(np.median(varying)) if len(varying) else 1.0, np.count_nonzero(telling)
         return cls(typical, bool(len(varying) < count / 10), bool(_has_far_values(own).sum() > count / 4))
 
+    @np.errstate(over="ignore", under="ignore", invalid="ignore")
+    def is_split_pair(self, own: np.ndarray, parent_centers: np.ndarray, parent_spreads: np.ndarray) -> np.ndarray:
+        """Which groups have one value that is ordinary in the parent and one far from it, which is probably wrong."""
+        nearer = np.abs(own[_MEDIAN] - parent_centers) - 0.71 * own[_SPREAD]  # Each lies that far from the median.
+        is_wide = own[_SPREAD] / parent_spreads > max(10 * self.typical, 2)
+        return (own[COUNT] == 2) & is_wide & (nearer / parent_spreads < 3)
+
     @np.errstate(over="ignore", under="ignore")
     def lend(
         self, own: np.ndarray, parent_centers: np.ndarray, parent_spreads: np.ndarray
@@ -59,8 +66,7 @@ class Siblings:
         (medians, spreads, inner_spreads, counts), typical = own, self.typical
         if not self.has_far_values:
             spreads = np.where(_has_far_values(own) & (spreads / parent_spreads > 10 * typical), inner_spreads, spreads)
-        # If two values lie this far apart, one of them is probably wrong, and only the parent can tell which.
-        counts = np.where((counts == 2) & (spreads / parent_spreads > max(10 * typical, 2)), 0, counts)
+        counts = np.where(self.is_split_pair(own, parent_centers, parent_spreads), 0, counts)
         relative, evidence = _ratio(spreads, parent_spreads), np.maximum(counts - 1, 0)
         floored = np.maximum(relative, typical * np.exp(-np.minimum(counts, 200) / 4))
         blended = np.exp((evidence * np.log(floored) + _PRIOR_ROWS * np.log(typical)) / (evidence + _PRIOR_ROWS))

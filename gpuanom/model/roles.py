@@ -34,9 +34,8 @@ _IDENTIFIER, _BATCH_LABEL = "named like an identifier", "labels the batch or fil
 _INDEX_NAME = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: \d+")
 _NUMBERED = "account|booking|customer|invoice|order|phone|product|receipt|serial|session|ticket|transaction|user"
 ID_NAME = re.compile(
-    rf"(?i:(.*[\W_])?(id|uuid|guid|({_NUMBERED})[\W_]?(id|no|nr|num|number|key))|id[\W_].*)|.*[a-z0-9](ID|Id)"
+    rf"(?i:(.*[\W_])?(id|uuid|guid)|({_NUMBERED})[\W_]?(id|no|nr|num|number|key)|id[\W_].*)|.*[a-z0-9](ID|Id)"
 )
-_CODE_PATTERN = r"^\s*(0\d+|\+\d{10,15})\s*$"  # such as a postcode with a leading zero, or a telephone number
 _AMOUNT_PATTERN = r"^\s*[-+(]?([$€£¥] ?-?[\d.,]+|[\d.,]+ ?[$€£¥%]|[\d.]+,\d\d?)\)?\s*$"
 _BATCH_NAME = re.compile(
     r"((source|src|input)[\W_]?)?(batch|file|run|ingest(ion)?|snapshot|export|extract|partition)"
@@ -177,15 +176,11 @@ class Choice:
         is_identifier = not is_forced and bool(ID_NAME.fullmatch(short_name))
         if not seen.has_numbers and not is_forced and seen.share(DATE_PATTERN) >= _MOSTLY:
             return "a date or time"
-        is_numeric = (
-            seen.has_numbers
-            or not is_text(kind)
-            or (seen.share(readers.NUMBER_PATTERN) >= _MOSTLY and seen.share(_CODE_PATTERN) < 0.001)
-        )
+        is_numeric = seen.has_numbers or not is_text(kind) or seen.spells_quantities
         if not is_forced:
             if is_calendar(short_name, lambda: seen.numbers) or seen.share(MONTH_PATTERN) >= _MOSTLY:
                 return "part of a date"
-            if _BATCH_NAME.fullmatch(short_name) and is_numeric and seen.repeats and not (seen.numbers % 1).any():
+            if _BATCH_NAME.fullmatch(short_name) and is_numeric and not (seen.numbers % 1).any():
                 return _BATCH_LABEL
         if is_numeric and not is_identifier:
             return NUMBER if seen.has_numbers or not is_text(kind) else TEXT_NUMBER
@@ -194,7 +189,7 @@ class Choice:
         counts = seen.counts
         if is_numeric and len(counts) > min(MOST_CODES, counts.sum() / 10):
             return _IDENTIFIER
-        if not seen.repeats:
+        if len(counts) > counts.sum() / 2 or np.count_nonzero(counts == 1) > counts.sum() / 4:
             return _AMOUNTS if seen.share(_AMOUNT_PATTERN) >= _MOSTLY else "nearly unique text"
         return _BATCH_LABEL if _BATCH_NAME.fullmatch(short_name) or seen.follows_files else CATEGORY
 
@@ -241,10 +236,13 @@ class _Sampled:
         return np.unique(self.keys[self.keys != MISSING_KEY], return_counts=True)[1]
 
     @property
-    def repeats(self) -> bool:
-        """Whether values repeat as labels do."""
-        counts = self.counts
-        return bool(len(counts) <= counts.sum() / 2 and np.count_nonzero(counts == 1) <= counts.sum() / 4)
+    def spells_quantities(self) -> bool:
+        """Whether the texts are numbers, but not codes such as postcodes with a leading zero or telephone numbers."""
+        return (
+            self.share(readers.NUMBER_PATTERN) >= _MOSTLY
+            and self.share(r"^\s*0\d+\s*$") < 0.001
+            and self.share(r"^\s*\+[1-9]\d{9,14}\s*$") < _MOSTLY
+        )
 
     @property
     def follows_files(self) -> bool:

@@ -112,6 +112,12 @@ def test_a_large_table_is_sampled_and_null_labels_are_not_measured(tmp_path, col
     assert 700 < sampled.rows < 900 and "a random sample of the 2,000" in str(sampled)
 
 
+def test_blank_labels_that_count_as_normal_are_pointed_out(rng):
+    frame = pd.DataFrame({"x": rng.normal(size=300), "y": np.repeat(["fraud", "ok", "", "NA"], [30, 200, 50, 20])})
+    evaluation = gpuanom.evaluate(frame, "y", anomaly_value="fraud", detectors="iforest", seeds=1)
+    assert "Counted as normal: 70 rows" in str(evaluation)
+
+
 def test_the_label_may_be_a_partition_key(tmp_path, columns):
     pd.DataFrame(columns).to_parquet(tmp_path / "parts", partition_cols=["label"])
     assert evaluate(tmp_path / "parts").anomalies == 50
@@ -131,9 +137,7 @@ def test_the_label_may_be_a_partition_key(tmp_path, columns):
         ([2.0, 1.0, 0.0], ["2.0"]),
         ([False, True, True], ["False"]),
         (["fraud", "ok", "fine"], ["fraud"]),
-        (["fraud", "ok", "none", ""], ["fraud"]),
-        (["fraud", "", ""], ["fraud"]),
-        (["1", "0", "0", "NA"], None),
+        (["dos", "probe", ""], ["dos"]),
     ],
 )
 def test_labels(labels, anomalous):

@@ -215,7 +215,10 @@ def test_any_values_in_small_groups_get_finite_scores(rng):
 
 @pytest.mark.parametrize("size", [2, 50])
 def test_a_gross_error_in_a_group_of_two_is_flagged(rng, size):
-    groups = np.append([0, 0], 1 + np.arange(2000) // size)
-    frame = pd.DataFrame({"device": groups, "load": rng.normal(100, 30, 1001)[groups] + rng.normal(size=2002)})
-    frame.loc[:1, "load"] = 1e9, 100
-    assert gpuanom.fit(frame, by="device").predict(frame[:2]).tolist() == [-1, 1]
+    groups = np.append(np.arange(32) // 2, 16 + np.arange(2000) // size)
+    frame = pd.DataFrame({"device": groups, "load": rng.normal(100, 30, 1016)[groups] + rng.normal(size=2032)})
+    frame.loc[:29, "load"] = np.tile([1e9, 100], 15)
+    frame.loc[30:31, "load"] = 20_000, 20_120  # a large device, whose values still count for its baseline
+    model = gpuanom.fit(frame, by="device", contamination=0.012)
+    assert model.predict(frame[:30]).tolist() == [-1, 1] * 15
+    assert model.groups.table[model.groups.look_up(pa.table(frame[30:31]).to_batches()), 0, 0] > 1000

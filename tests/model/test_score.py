@@ -194,3 +194,9 @@ def test_a_table_that_was_loaded_several_times_gives_the_same_alarms(rng, detect
     fitted, later = (pd.DataFrame(rng.normal(size=(1000, 8))).add_prefix("x") for _ in range(2))
     once, again = (gpuanom.fit(pd.concat([fitted] * own, ignore_index=True), detector=detector) for own in (1, copies))
     assert (once.predict(later) != again.predict(later)).mean() < 0.005
+
+
+def test_a_balanced_design_keeps_its_repeats():
+    settings = np.repeat(np.indices((6, 6, 4)).reshape(3, -1).T, 30, axis=0)
+    frame = pd.DataFrame(np.vstack([[2.5, 2, 1], settings])).add_prefix("x")
+    assert gpuanom.fit(frame, detector="knn").anomaly_score(frame).idxmax() == 0

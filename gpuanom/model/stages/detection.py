@@ -1,5 +1,6 @@
 """The stage in which detectors score the number features."""
 
+import math
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -24,7 +25,7 @@ from gpuanom.model.surprise import Surprise
 from gpuanom.neighbors.search.distinct import find_distinct
 
 _REFERENCE = 102  # a sequence of the seed that nothing else uses
-_FEWEST_COPIED_ROWS = 100  # Fewer distinct rows may well repeat equally often by design.
+_GRID_SHARE = 0.01  # Rows that cover this much of their values' combinations may repeat equally often by design.
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,8 @@ def _without_copies(X: np.ndarray) -> np.ndarray:
     distinct = find_distinct(np.ascontiguousarray(X), CPU)
     rows_by_count = np.bincount(distinct.repeats)
     copies = int(rows_by_count.argmax())
-    if copies == 1 or rows_by_count[copies] < max(len(distinct.rows) / 2, _FEWEST_COPIED_ROWS):
+    if copies == 1 or rows_by_count[copies] < len(distinct.rows) / 2:
+        return X
+    if len(distinct.rows) / math.prod(len(np.unique(column)) for column in X[distinct.rows].T) >= _GRID_SHARE:
         return X
     return X[np.repeat(distinct.rows, -(-distinct.repeats // copies))]

@@ -78,7 +78,9 @@ class GroupBaseline(Stage):
         # fitted on each row's distance from the rest of its group; otherwise they would flag many later rows.
         others = own_statistics(slots, is_filled, order[found[rows] - 1], given)
         for column, shared in siblings.items():
-            changed = np.flatnonzero(others[COUNT, :, column] >= 0)
+            above = parents[found[rows]], column
+            is_split = shared.is_split_pair(own[:, found[rows] - 1, column], centers[above], spreads[above])
+            changed = np.flatnonzero((others[COUNT, :, column] >= 0) & ~is_split)
             above = parents[found[rows[changed]]], column
             center, spread = shared.lend(others[:, changed, column], centers[above], spreads[above])
             with np.errstate(over="ignore"):
