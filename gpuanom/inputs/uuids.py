@@ -8,9 +8,14 @@ UUID_PATTERN = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 BINARY_TYPES = pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(16)  # Polars reads UUIDs as plain bytes.
 
 
+def as_uuids(values: pa.Array) -> pa.Array:
+    """From values of 16 bytes in any binary type."""
+    return values if values.type == pa.uuid() else values.cast(pa.large_binary()).cast(pa.binary(16)).cast(pa.uuid())
+
+
 def uuids_as_text(uuids: pa.Array) -> pa.Array:
     """In lower case, with hyphens, from values of 16 bytes in any binary type."""
-    stored = uuids.storage if uuids.type == pa.uuid() else uuids.cast(pa.large_binary()).cast(pa.binary(16))
+    stored = as_uuids(uuids).storage
     data = memoryview(stored.buffers()[1] or b"")[16 * stored.offset :][: 16 * len(stored)]
     digits = np.frombuffer(data.hex().encode(), np.uint8).reshape(-1, 32)
     spelled = pa.py_buffer(np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1))

@@ -20,6 +20,7 @@ from gpuanom.inputs.text import as_texts
 from gpuanom.jobs.census import FIRST_SHARED_BIN, rows_by_bin
 from gpuanom.jobs.tally import Tally
 from gpuanom.model.batch import MISSING_CODE, UNSEEN_CODE
+from gpuanom.model.columns import Levels
 from gpuanom.model.fields import read_fields
 from gpuanom.model.quantile_bins import MISSING_BIN
 from gpuanom.model.reasons import Feature, number_features
@@ -175,7 +176,7 @@ def _changes(
         )
         own = counts(fitted, census.normal_codes[index] + census.flagged_codes[index])
         yield from ((names[at], change) for change in _missing(own.share(MISSING_CODE)))
-        quoted = partial(_quoted, [own[index] for own in as_given], [levels.codes(own[index]) for own in as_fitted])
+        quoted = partial(_quoted, levels, [own[index] for own in as_given], [own[index] for own in as_fitted])
         if change := _category_change(own, levels.counts, census.extremes[at], quoted, every):
             yield names[at], change
     if groups:
@@ -272,10 +273,10 @@ def _fitted_codes(level_rows: np.ndarray, missing: int, n_rows: int) -> np.ndarr
     return counts
 
 
-def _quoted(chunks: Sequence[pa.Array], codes: Sequence[np.ndarray], code: int) -> str | None:
-    """The first value in `chunks` that has this code, in quotes."""
-    for values, own in zip(chunks, codes, strict=True):
-        found = values.take(np.flatnonzero(own == code)[:1]).cast(stored_type(values.type))
+def _quoted(levels: Levels, as_given: Sequence[pa.Array], as_fitted: Sequence[pa.Array], code: int) -> str | None:
+    """The first value that has this code, in quotes and as its file gave it."""
+    for values, own in zip(as_given, as_fitted, strict=True):
+        found = values.take(np.flatnonzero(levels.codes(own) == code)[:1]).cast(stored_type(values.type))
         for text in as_texts(pa.chunked_array([found])):
             return repr(shortened(text or "", _LONGEST_VALUE))
     return None

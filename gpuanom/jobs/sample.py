@@ -48,13 +48,14 @@ def sample_rows(
 
 def require_kept_row(dataset: Dataset, executor: Executor) -> None:
     """Look for one row that `where` keeps, in ever more row groups at once. The first batch usually has one."""
-    reader, groups, start = Reader.of(dataset, ()), dataset.row_groups, 0
-    while dataset.where is not None:
-        if not (some := groups[start : 8 * start + 1]):
-            raise _no_match(dataset)
+    if dataset.where is None:
+        return
+    reader, start = Reader.of(dataset, ()), 0
+    while some := dataset.row_groups[start : 8 * start + 1]:
         if any(executor.map(_keeps_a_row, reader, _tasks(some, some))):
             return
         start += len(some)
+    raise _no_match(dataset)
 
 
 def _no_match(dataset: Dataset) -> NoRowsError:

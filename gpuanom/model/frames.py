@@ -42,7 +42,7 @@ def _in_index(frame: Any, names: list[str]) -> dict[str, str]:
     """For each of the names that no column has, the level of the frame's index that has it, in any case."""
     columns = {str(label).casefold() for label in frame.columns}
     levels = {own.casefold(): own for own in frame.index.names if isinstance(own, str)}
-    return {name: levels[folded] for name in names if (folded := name.casefold()) in levels.keys() - columns}
+    return {name: levels[folded] for name in names if (folded := name.casefold()) in levels and folded not in columns}
 
 
 def map_frame(frame: nw.DataFrame, names: list[str], encode: Encode, compute: Compute, device: Device) -> Array:

@@ -382,7 +382,7 @@ class TableModel:
         data, device = state
         self.__dict__.update(vars(self.from_state(model_file.decode(data, "The pickled model"), device)))
 
-    @property
+    @cached_property
     def _kept_share(self) -> float:
         return len(self.sample_scores) / self.sample_rows
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from gpuanom.inputs.arrow import is_number, plain_numbers, stored_type
-from gpuanom.inputs.uuids import BINARY_TYPES, uuids_as_text
+from gpuanom.inputs.uuids import BINARY_TYPES, as_uuids, uuids_as_text
 from gpuanom.sources.layout import Layout
 
 _DIGITS_OF_A_DOUBLE = 15
@@ -118,7 +118,7 @@ def as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
         children = [as_type(found.get(own.name, pa.nulls(len(values))), own.type) for own in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=values.is_null())
     if kind == pa.uuid():
-        return values.cast(pa.large_binary()).cast(pa.binary(16)).cast(kind)
+        return as_uuids(values)
     if values.type == pa.uuid():
         return uuids_as_text(values).cast(kind)
     if kind == pa.string() and pa.types.is_nested(values.type):

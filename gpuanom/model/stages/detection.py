@@ -22,7 +22,6 @@ from gpuanom.model.columns import Columns
 from gpuanom.model.stages.base import Fitting, Stage, share_out
 from gpuanom.model.stages.scaling import Scaling
 from gpuanom.model.surprise import Surprise
-from gpuanom.neighbors.search.distinct import find_distinct
 
 _REFERENCE = 102  # a sequence of the seed that nothing else uses
 _GRID_SHARE = 0.01  # Rows that cover this much of their values' combinations may repeat equally often by design.
@@ -44,10 +43,8 @@ class Member:
         if detector.compares_distances:
             reference = _reference_rows(name, sample, fitting)
             scaling = Scaling.fit(reference, fitting.profile, fitting.options.pca)
-            rows, names = (
-                fitting.spreading(_without_copies(scaling.transform(reference, CPU))),
-                scaling.output_names(names),
-            )
+            rows = fitting.spreading(_without_copies(scaling.transform(reference, CPU)))
+            names = scaling.output_names(names)
         # With these names the detector refuses a frame of raw values, in which it would find every row strange.
         rows.names = names
         return cls(detector.fit(rows), scaling)
@@ -150,6 +147,8 @@ def _without_copies(X: np.ndarray) -> np.ndarray:
     Every fitted row would otherwise have twins, beside which any later row looks isolated. Values that repeat by nature
     do not mostly have one count.
     """
+    from gpuanom.neighbors.search.distinct import find_distinct  # A forest's job never imports that package.
+
     distinct = find_distinct(np.ascontiguousarray(X), CPU)
     rows_by_count = np.bincount(distinct.repeats)
     copies = int(rows_by_count.argmax())
