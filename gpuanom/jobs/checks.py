@@ -42,6 +42,7 @@ _FEWEST_LEVEL_ROWS = 20
 _MANY_GROUPS = 10
 # A constant group's centre is drawn towards its parent's, by less than this many spreads unless it has very few rows.
 _NEAR_CENTER = 0.1
+_AT_CENTER = 0.35  # in spreads, which is near enough to hold a group's mean as well as its median
 _CHECKS_PER_COLUMN = 4
 _LONGEST_VALUE = 40
 
@@ -156,15 +157,14 @@ def _changes(
         own = counts(model.profile.cut_shares[index] * model.sample_rows, census.numbers[index])
         yield from ((feature.name, change) for change in _missing(own.share(MISSING_BIN)))
         change = _number_change(own, model.profile.cuts[index], census.extremes[index], feature, every)
-        if change and groups:  # A different mix of groups moves the values too, and is no fault.
+        if groups:
             own = counts(groups.profile.cut_shares[index] * model.sample_rows, census.within_groups[index])
-            within = _number_change(own, groups.profile.cuts[index], np.array([-np.inf, np.inf]), feature, every)
-            if change.kind == "constant":
-                value, met = census.extremes[index, 0], tally.groups[:, 0]
-                if not _groups_have_collapsed(groups, met, index, value, change.share.fitted, own, bool(within)):
-                    continue
-            elif not within:
-                continue
+            cuts, value, met = groups.profile.cuts[index], census.extremes[index, 0], tally.groups[:, 0]
+            is_real = bool(_number_change(own, cuts, np.array([-np.inf, np.inf]), feature, every))
+            if change and change.kind == "constant":
+                is_real = _groups_have_collapsed(groups, met, index, value, change.share.fitted, own, is_real)
+            # A different mix of groups moves the values too, and is no fault.
+            change = change if change and is_real else _frozen_groups(groups, met, own, cuts)
         if change:
             yield feature.name, change
     typed = list(map(model.fitted_types.applied, examples))
@@ -194,7 +194,7 @@ def _groups_have_collapsed(
 
     The model does not record which groups were constant, so a batch of a few gets the benefit of the doubt.
     """
-    n_met, n_fitted = np.count_nonzero(~groups.is_unseen(met)), np.count_nonzero(groups.depths == len(groups.keys))
+    n_met, n_fitted = _groups_met(groups, met)
     if len(met) >= _MANY_GROUPS or 2 * n_met > n_fitted:
         present = standardized.within(slice(MISSING_BIN))
         return has_shifted or bool(present and present.share(present.now > 0, MISSING_BIN).has_risen())
@@ -203,6 +203,24 @@ def _groups_have_collapsed(
         abs(float(value) - center) * scale < _NEAR_CENTER for center, scale in groups.table[met, column].tolist()
     )
     return has_shifted and not (is_central and 2 * fitted_share * n_fitted >= n_met)
+
+
+def _frozen_groups(groups: GroupBaseline, met: np.ndarray, standardized: _Counts, cuts: np.ndarray) -> _Change | None:
+    """Groups that each stay at their own usual value leave the whole table's distribution much as it was."""
+    n_met, n_fitted = _groups_met(groups, met)
+    # A few groups may always have been constant, and a fitted row that was alone in its group is that group's centre.
+    if 2 * n_met <= n_fitted or groups.lone_share > 0.1 or not (present := standardized.within(slice(MISSING_BIN))):
+        return None
+    start, stop = np.searchsorted(cuts, [-_AT_CENTER, _AT_CENTER])
+    share = present.share(slice(start, stop + 1))
+    if share.fitted <= 0.5 and share.now >= 0.95 and share.is_beyond_chance:
+        return _Change.stating("constant", share, "of the values are close to their group's usual value")
+    return None
+
+
+def _groups_met(groups: GroupBaseline, met: np.ndarray) -> tuple[int, int]:
+    """How many fitted groups the batch has met, and how many there are."""
+    return int((~groups.is_unseen(met)).sum()), int((groups.depths == len(groups.keys)).sum())
 
 
 def _missing(share: _Share) -> Iterator[_Change]:

@@ -25,6 +25,7 @@ from gpuanom.model.profile import REQUIRED_ARRAYS, Profile
 from gpuanom.model.quantile_bins import CUTS, count_in_bins
 from tests.cluster.conftest import PRIVATE
 from tests.jobs.lakes import changed, thirds, trips, write
+from tests.model.helpers import fleet
 
 SMALL = {"params": {"n_estimators": 5}}
 
@@ -245,6 +246,15 @@ def test_a_collapse_is_reported_across_groups_but_not_in_one_constant_device(tmp
     assert scored(model, fleet([0], 1), tmp_path / "one").checks == []
     stuck = changed(fleet([0], 1), speed=np.full(3000, 5.0))
     assert kinds(scored(model, stuck, tmp_path / "stuck").checks) == [("speed", "constant")]
+
+
+@pytest.mark.parametrize("usual", ["mean", "median"])
+def test_devices_that_each_freeze_at_their_usual_value_are_reported(rng, tmp_path, usual):
+    rows = fleet(rng, 40, 200)
+    model = gpuanom.fit(rows[::2], by="device", **SMALL)
+    assert scored(model, pa.table(rows[1::2]), tmp_path / "moving").checks == []
+    frozen = rows.assign(load=rows.groupby("device")["load"].transform(usual))
+    assert kinds(scored(model, pa.table(frozen), tmp_path / "frozen").checks) == [("load", "constant")]
 
 
 def test_new_groups_are_reported_when_groups_outnumber_the_sample(tmp_path):
