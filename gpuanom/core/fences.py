@@ -6,8 +6,7 @@ import numpy as np
 
 FENCE_SAMPLE_ROWS = 65_536
 
-# With fewer distances than these, a jump between two of them, or the size of the largest, is no evidence of an error.
-_FEWEST_BELOW_A_JUMP = 5
+_FEWEST_BELOW_A_JUMP = 5  # Above fewer distances than this, only a much larger jump is evidence of an error.
 _FEWEST_FOR_PERCENTILES = 20
 _MOST_SENTINELS = 3
 FLOAT32_ROUNDING = 2.0**-22  # as a share of a value
@@ -52,8 +51,10 @@ def _fence(column: np.ndarray, distances: np.ndarray, noise: float) -> float:
     ranks = [int(0.9 * last), int(0.99 * last)] if len(distances) >= _FEWEST_FOR_PERCENTILES else [last, last]
     q90, q99 = distances[ranks]
     first = max(last // 2, last - n_rows // 100, int(np.searchsorted(distances, noise)), _FEWEST_BELOW_A_JUMP - 1)
+    # By chance, a jump of f above k distances happens about once in f**k.
+    factor = 5 ** (_FEWEST_BELOW_A_JUMP / min(max(last, 1), _FEWEST_BELOW_A_JUMP))
     below_jump = min(
-        _below_jump(distances[max(int(0.95 * last), _FEWEST_BELOW_A_JUMP - 1) :], 5),
+        _below_jump(distances[max(int(0.95 * last), min(_FEWEST_BELOW_A_JUMP, last) - 1) :], factor),
         _below_jump(np.unique(distances[first:])[-_MOST_SENTINELS - 1 :], 20),
     )
     with np.errstate(over="ignore"):

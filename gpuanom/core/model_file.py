@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from gpuanom.core.storage import Location
 from gpuanom.errors import ModelFileError, OutputError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass

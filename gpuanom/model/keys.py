@@ -131,6 +131,20 @@ def combine_keys(parents: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 @njit(nogil=True, cache=True)
+def row_keys(numbers: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """The key of each row of a table that is given column by column. Numbers count as their nearest float32."""
+    out = np.zeros(codes.shape[1], np.uint64)
+    for column in numbers:
+        for row in range(len(out)):
+            value = np.float32(column[row]) + np.float32(0)  # which turns -0 into 0
+            out[row] = draw(out[row], np.float32(value).view(np.uint32) if value == value else np.uint32(1 << 31))
+    for column in codes:
+        for row in range(len(out)):
+            out[row] = draw(out[row], column[row])
+    return out
+
+
+@njit(nogil=True, cache=True)
 def _gather(entries: np.ndarray, indices: np.ndarray) -> np.ndarray:
     out = np.empty(len(indices), entries.dtype)
     for row in range(len(indices)):

@@ -21,7 +21,7 @@ REQUIRED_ARRAYS = "low", "median", "high", "fences", "spread", "negative_share",
 
 
 @dataclass(frozen=True, eq=False)
-class Profile:
+class Extents:
     """float64 arrays with one entry per number feature, over the sample's finite values."""
 
     low: np.ndarray  # 0.1% of values are below this, not counting a mass of them past the fence
@@ -29,6 +29,17 @@ class Profile:
     high: np.ndarray  # 0.1% of values are above
     fences: np.ndarray  # (features, 2): the distances below and above the median past which a value is a gross error
     spread: np.ndarray  # the standard deviation after clipping 0.1% at each end, or without if that is 0
+
+    @classmethod
+    def of(cls, sample: np.ndarray, noise: float = 0.0) -> Self:
+        """A distance from the median of less than `noise` may be an artefact of how the values were computed."""
+        return cls(*_by_figure(parallel_map(lambda column: _extent(column, noise)[0], sample.T)))
+
+
+@dataclass(frozen=True, eq=False)
+class Profile(Extents):
+    """Besides what scoring needs, what reasons, the report and the verdict compare with."""
+
     negative_share: np.ndarray
     shares: np.ndarray  # (features, BINS + 3): the sample's histogram, each row summing to 1
     codes: np.ndarray  # (features, 2, MOST_CODES): a column's values and their shares if it has few; otherwise NaN
@@ -37,11 +48,10 @@ class Profile:
 
     @classmethod
     def of(cls, sample: np.ndarray, noise: float = 0.0) -> Self:
-        """A distance from the median of less than `noise` may be an artefact of how the values were computed."""
         described = parallel_map(lambda column: _describe(column, noise), sample.T)
-        figures = np.reshape([figures for figures, *_ in described], (-1, 7)).astype(np.float64)
-        (low, median, high, spread, negative_share), sides = figures[:, :5].T.copy(), figures[:, 5:].copy()
-        codes = np.reshape([codes for _, codes, _ in described], (-1, 2, MOST_CODES))
+        low, median, high, sides, spread = _by_figure([figures for figures, *_ in described])
+        negative_share = np.array([share for _, share, *_ in described], np.float64)
+        codes = np.reshape([codes for *_, codes, _ in described], (-1, 2, MOST_CODES))
         cuts, rows = np.reshape([cuts for *_, cuts in described], (-1, CUTS)), np.arange(len(sample))
         shares = histograms(sample, rows, low, high) / len(sample)
         cut_shares = count_in_bins(sample, rows, cuts)[0] / len(sample)
@@ -63,19 +73,30 @@ class Profile:
         return State(dict(vars(self)))
 
 
-def _describe(column: np.ndarray, noise: float) -> tuple[tuple[float, ...], np.ndarray, np.ndarray]:
+def _by_figure(extents: list[tuple[float, ...]]) -> tuple[np.ndarray, ...]:
+    low, median, high, below, above, spread = np.reshape(extents, (-1, 6)).T.astype(np.float64, order="C")
+    return low, median, high, np.column_stack([below, above]), spread
+
+
+def _describe(column: np.ndarray, noise: float) -> tuple[tuple[float, ...], float, np.ndarray, np.ndarray]:
+    figures, ordered = _extent(column, noise)
+    negative_share = int(np.searchsorted(ordered, 0)) / max(len(ordered), 1)
+    return figures, negative_share, _codes(ordered, len(column)), quantile_cuts(ordered, figures[0], figures[2])
+
+
+def _extent(column: np.ndarray, noise: float) -> tuple[tuple[float, ...], np.ndarray]:
+    """A column's entries in `Extents`, and its sorted finite values."""
     column = column.astype(np.float64)
     ordered = fences.sorted_finite(column)
     if not len(ordered):
-        return (0,) * 7, _codes(ordered, len(column)), quantile_cuts(ordered, 0, 0)
+        return (0,) * 6, ordered
     median, (low, high) = fences.median(ordered), _usual_range(ordered)
     below, above = fences.side_fences(column[:: -(-len(column) // fences.FENCE_SAMPLE_ROWS)], median, noise)
     ordinary = ordered[np.searchsorted(ordered, median - below) : np.searchsorted(ordered, median + above, "right")]
     if len(ordinary) and (median / 2 - low / 2 > below or high / 2 - median / 2 > above):
         low, high = _usual_range(ordinary)  # or a sentinel in 0.2% of rows would pass for usual, and set the scale
     spread = _deviation(np.clip(ordered, low, high), median) or _deviation(ordered, median)
-    figures = low, median, high, spread, np.searchsorted(ordered, 0) / len(ordered), below, above
-    return figures, _codes(ordered, len(column)), quantile_cuts(ordered, low, high)
+    return (low, median, high, below, above, spread), ordered
 
 
 @np.errstate(all="ignore")

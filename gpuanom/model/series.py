@@ -79,7 +79,7 @@ class Timeline:
         values = np.concatenate(
             [_doubles(as_numbers(read_fields(own, [field])[0], field.name, True)) for own in chunks]
         )
-        centers, inverse_spreads = groups.table[groups.look_up(chunks), index].T
+        centers, inverse_spreads = groups.table[groups.groups_of(chunks), index].T
         with np.errstate(over="ignore"):
             lows, highs = (centers + own[index] / inverse_spreads for own in (groups.profile.low, groups.profile.high))
         is_plain = np.isfinite(times) & (np.abs([values, lows, highs]) < _LARGEST).all(axis=0)

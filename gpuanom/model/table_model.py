@@ -104,8 +104,8 @@ class TableModel:
         if not len(kept):
             raise InputError(f"There is no value to fit on in {', '.join(columns.features[:20])}.")
         rows = rows if len(kept) == count else rows.subset(kept)
-        batch = rows.read(0, len(rows), CPU)
-        fitting = Fitting(options, columns, profile, device, spreading, sample, kept, groups, np.abs(profile.median))
+        batch, magnitudes = rows.read(0, len(rows), CPU), np.abs(profile.median)
+        fitting = Fitting(options, columns, profile, device, spreading, sample, kept, rows, groups, magnitudes)
         stages = tuple(filter(None, (stage.fit(batch, fitting) for stage in STAGES)))
         scores, share = np.sort(batch.score), options.contamination
         if isinstance(share, str):
@@ -285,7 +285,7 @@ class TableModel:
             spellings.require_kept(chunk)
         chunks = list(map(self.fitted_types.applied, chunks))
         rows = self.columns.encode(chunks, device, numbers)
-        rows.lookups = {stage.name: stage.look_up(chunks) for stage in self.stages if stage.fields}
+        rows.lookups = {stage.name: own for stage in self.stages if (own := stage.look_up(chunks, rows)) is not None}
         return rows
 
     def score_batch(self, rows: EncodedRows, device: Device) -> Array:

@@ -221,4 +221,4 @@ def test_a_gross_error_in_a_group_of_two_is_flagged(rng, size):
     frame.loc[30:31, "load"] = 20_000, 20_120  # a large device, whose values still count for its baseline
     model = gpuanom.fit(frame, by="device", contamination=0.012)
     assert model.predict(frame[:30]).tolist() == [-1, 1] * 15
-    assert model.groups.table[model.groups.look_up(pa.table(frame[30:31]).to_batches()), 0, 0] > 1000
+    assert model.groups.table[model.groups.groups_of(pa.table(frame[30:31]).to_batches()), 0, 0] > 1000

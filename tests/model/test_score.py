@@ -196,6 +196,22 @@ def test_a_table_that_was_loaded_several_times_gives_the_same_alarms(rng, detect
     assert (once.predict(later) != again.predict(later)).mean() < 0.005
 
 
+@pytest.mark.parametrize("detector", ["knn", "kde", "glosh"])
+@pytest.mark.parametrize(("rows", "copies"), [(1200, 2), (1000, 10), (300, 30)])
+def test_copies_raise_no_alarms_when_the_table_exceeds_the_reference_sample(rng, detector, rows, copies):
+    fitted, later = (pd.DataFrame(rng.normal(size=(n, 8))).add_prefix("x") for n in (rows, 4000))
+    model = gpuanom.fit(pd.concat([fitted] * copies, ignore_index=True), detector=detector, reference_rows=2000)
+    assert (model.predict(later) < 0).mean() < 0.025
+
+
+@pytest.mark.parametrize("detector", DETECTORS)
+@pytest.mark.parametrize("values", [[98, 103, 1e4, 95], [98, 103, 1e4, 95, 108], [98, 103, -1e6]])
+@pytest.mark.filterwarnings("ignore:.*other rows")
+def test_a_gross_error_is_found_among_a_handful_of_rows(detector, values):
+    frame = pd.DataFrame({"load": values})
+    assert np.flatnonzero(gpuanom.fit(frame, detector=detector).predict(frame) < 0).tolist() == [2]
+
+
 def test_a_balanced_design_keeps_its_repeats():
     settings = np.repeat(np.indices((6, 6, 4)).reshape(3, -1).T, 30, axis=0)
     frame = pd.DataFrame(np.vstack([[2.5, 2, 1], settings])).add_prefix("x")

@@ -2,10 +2,7 @@
 
 from gpuanom.model.stages.base import Stage
 from gpuanom.model.stages.calibration import Calibration
-from gpuanom.model.stages.detection import Detection
-from gpuanom.model.stages.fences import Fences
 from gpuanom.model.stages.groups import GroupBaseline
-from gpuanom.model.stages.missing import MissingValues
-from gpuanom.model.stages.rarity import Rarity
+from gpuanom.model.stages.later_rows import MEASURES, LaterRows
 
-STAGES: tuple[type[Stage], ...] = (GroupBaseline, Rarity, MissingValues, Detection, Fences, Calibration)
+STAGES: tuple[type[Stage], ...] = (GroupBaseline, *MEASURES, LaterRows, Calibration)

@@ -17,7 +17,7 @@ from gpuanom.model.columns import Columns
 from gpuanom.model.fields import Field
 from gpuanom.model.group_sample import GroupSample
 from gpuanom.model.options import FitOptions
-from gpuanom.model.profile import Profile
+from gpuanom.model.profile import Extents
 from gpuanom.model.reasons import Reason
 
 
@@ -27,13 +27,15 @@ class Fitting:
 
     options: FitOptions
     columns: Columns
-    profile: Profile  # of `Batch.values`, so that column statistics are computed once
+    extents: Extents  # of `Batch.values`, so that column statistics are computed once
     device: str
     spreading: Callable[[np.ndarray], Rows]  # lets a detector share its fit among a cluster's workers
     chunks: Sequence[pa.RecordBatch]  # the sample as it was read
     kept_rows: np.ndarray  # those of its rows that have a feature, and so are fitted on
+    rows: EncodedRows  # the kept rows, before any stage has changed their values
     groups: GroupSample | None
     magnitudes: np.ndarray  # how large each column's numbers are, in the units of `Batch.values`, for their rounding
+    noise: float = 0.0  # see `Extents.of`
     auto_share: float | None = None  # the share of the sample that the detectors' own thresholds flag
 
 
@@ -52,9 +54,9 @@ class Stage(ABC):
         """What `look_up` reads besides the features."""
         return ()
 
-    def look_up(self, chunks: Sequence[pa.RecordBatch]) -> np.ndarray:
-        """For a stage with `fields`, the host's part of its work: one entry per row, for `Batch.lookups`."""
-        raise NotImplementedError
+    def look_up(self, chunks: Sequence[pa.RecordBatch], rows: EncodedRows) -> np.ndarray | None:
+        """The host's part of the stage's work, if it has one: an entry per row, for `Batch.lookups`."""
+        return None
 
     @abstractmethod
     def apply(self, batch: Batch) -> None:

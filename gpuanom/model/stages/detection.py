@@ -24,6 +24,7 @@ from gpuanom.model.stages.scaling import Scaling
 from gpuanom.model.surprise import Surprise
 
 _REFERENCE = 102  # a sequence of the seed that nothing else uses
+_MOST_SAMPLED_COPIES = 20  # Rows that all repeat more often in a sample are more likely a catalogue's items.
 _GRID_SHARE = 0.01  # Rows that cover this much of their values' combinations may repeat equally often by design.
 
 
@@ -42,8 +43,9 @@ class Member:
         names = [field.name + " (within its group)" * bool(fitting.groups) for field in fitting.columns.numbers]
         if detector.compares_distances:
             reference = _reference_rows(name, sample, fitting)
-            scaling = Scaling.fit(reference, fitting.profile, fitting.options.pca)
-            rows = fitting.spreading(_without_copies(scaling.transform(reference, CPU)))
+            scaling = Scaling.fit(reference, fitting.extents, fitting.options.pca)
+            is_sampled = len(reference) == fitting.options.reference_size
+            rows = fitting.spreading(_without_copies(scaling.transform(reference, CPU), is_sampled))
             names = scaling.output_names(names)
         # With these names the detector refuses a frame of raw values, in which it would find every row strange.
         rows.names = names
@@ -141,19 +143,30 @@ def _reference_rows(name: str, sample: Batch, fitting: Fitting) -> np.ndarray:
     return sample.values[usable]
 
 
-def _without_copies(X: np.ndarray) -> np.ndarray:
+def _without_copies(X: np.ndarray, is_sampled: bool) -> np.ndarray:
     """A table that was loaded several times, as if it had been loaded once.
 
-    Every fitted row would otherwise have twins, beside which any later row looks isolated. Values that repeat by nature
-    do not mostly have one count.
+    Every fitted row would otherwise have twins, beside which any later row looks isolated.
     """
     from gpuanom.neighbors.search.distinct import find_distinct  # A forest's job never imports that package.
 
     distinct = find_distinct(np.ascontiguousarray(X), CPU)
-    rows_by_count = np.bincount(distinct.repeats)
-    copies = int(rows_by_count.argmax())
-    if copies == 1 or rows_by_count[copies] < len(distinct.rows) / 2:
+    if (copies := _copies(distinct.repeats, is_sampled)) == 1:
         return X
     if len(distinct.rows) / math.prod(len(np.unique(column)) for column in X[distinct.rows].T) >= _GRID_SHARE:
         return X
     return X[np.repeat(distinct.rows, -(-distinct.repeats // copies))]
+
+
+def _copies(repeats: np.ndarray, is_sampled: bool) -> int:
+    """How many repeats of a row the loading of the table explains.
+
+    Copies give most rows one count, and a sample of them gives counts that vary no more than a Poisson distribution's.
+    Among values that repeat by nature, some are far commoner than others.
+    """
+    bulk = repeats[repeats <= np.quantile(repeats, 0.99)]
+    is_even = bulk.var() <= bulk.mean() <= _MOST_SAMPLED_COPIES
+    if is_sampled and is_even and np.count_nonzero(bulk == 1) < bulk.sum() * 2 / 3:
+        return 2 * int(bulk.max())
+    rows_by_count = np.bincount(repeats)
+    return int(rows_by_count.argmax()) if rows_by_count.max() >= len(repeats) / 2 else 1

@@ -24,7 +24,7 @@ from gpuanom.model.surprise import Surprise
 _DOUBLINGS = Surprise.through([1.0], [0.0], 1.0)
 _PER_DOUBLING = math.log10(2)
 # Above any sum of finite surprises. Rows that hold an infinity all get it, so they tie and are flagged together.
-_INFINITE_SUM = 1e4
+INFINITE_SUM = 1e4
 # A tail is light if its fence is within this many deviations. Its honest values end by this share of the fence, which
 # on Gaussian data is 4.6 deviations, so an edge that lay farther out would have been set by anomalies.
 _LIGHT_TAIL, _FARTHEST_EDGE = 15, 0.6
@@ -85,25 +85,25 @@ class Fences(Stage):
     def _add(self, excesses: Array, total: Array, device: Device) -> None:
         self.surprise.add(excesses, total, device)
         _DOUBLINGS.add(excesses, total, device, _PER_DOUBLING)
-        device.xp.copyto(total, _INFINITE_SUM, where=excesses == np.inf)
+        device.xp.copyto(total, INFINITE_SUM, where=excesses == np.inf)
 
 
 @np.errstate(over="ignore")
 def _fence_table(sample: np.ndarray, fitting: Fitting) -> np.ndarray:
     """A constant column has no fence to measure by. Leaving it counts as two fences, and more with the distance."""
-    profile, size = fitting.profile, np.minimum(fitting.magnitudes, 1e300)
-    is_constant, sides = ~profile.fences.any(axis=1), profile.fences.T
+    extents, size = fitting.extents, np.minimum(fitting.magnitudes, 1e300)
+    is_constant, sides = ~extents.fences.any(axis=1), extents.fences.T
     fences = np.where(is_constant, FLOAT32_ROUNDING * size, sides).T  # Another file may round a constant.
-    unit = np.where(is_constant, np.maximum(np.abs(profile.median), 1), np.maximum(sides, 1e-300)).T
-    edges = profile.median[:, None] + fences * [-1, 1]
+    unit = np.where(is_constant, np.maximum(np.abs(extents.median), 1), np.maximum(sides, 1e-300)).T
+    edges = extents.median[:, None] + fences * [-1, 1]
     for column in np.flatnonzero(~is_constant):
-        values, median = sample[:, column].astype(np.float64), profile.median[column]
-        is_light = fences[column] / _LIGHT_TAIL <= profile.spread[column]
+        values, median = sample[:, column].astype(np.float64), extents.median[column]
+        is_light = fences[column] / _LIGHT_TAIL <= extents.spread[column]
         below, above = fences[column] * np.where(is_light, _FARTHEST_EDGE, 1)
         inside = values[(median - values <= below) & (values - median <= above)]
         edges[column] = inside.min(initial=median), inside.max(initial=median)
     edges = np.clip(edges, -sys.float_info.max, sys.float_info.max)
-    return np.column_stack([profile.median, 2.0 * is_constant, fences, 1 / unit, edges])
+    return np.column_stack([extents.median, 2.0 * is_constant, fences, 1 / unit, edges])
 
 
 def _largest_excesses(batch: Batch, table: Array) -> Array:

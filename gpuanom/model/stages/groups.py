@@ -45,7 +45,8 @@ class GroupBaseline(Stage):
     def fit(cls, sample: Batch, fitting: Fitting) -> Self | None:
         if not (groups := fitting.groups):
             return None
-        records, profile = groups.records[: len(groups)], fitting.profile
+        records, whole = groups.records[: len(groups)], fitting.extents
+        assert isinstance(whole, Profile)  # Only the stages after this one are fitted on folds.
         order = np.lexsort((records["key"], records["depth"]))  # the order in which tasks met the groups must not show
         keys, depths = (
             np.append(np.uint64(WHOLE_TABLE_KEY), records["key"][order]),
@@ -54,8 +55,8 @@ class GroupBaseline(Stage):
         parents = np.append(0, KeyIndex(keys).find(records["parent"][order]))
         slots, is_filled = groups.values[: len(groups)], groups.priorities[: len(groups)] > 0
         own, sizes = own_statistics(slots, is_filled, order), np.append(0, is_filled.sum(axis=1)[order])
-        centers, spreads = np.empty((2, len(keys), len(profile.median)))
-        centers[0], spreads[0] = profile.median, np.where(profile.spread > 0, np.clip(profile.spread, 1e-300, 1e300), 1)
+        centers, spreads = np.empty((2, len(keys), len(whole.median)))
+        centers[0], spreads[0] = whole.median, np.where(whole.spread > 0, np.clip(whole.spread, 1e-300, 1e300), 1)
         siblings = {}  # by column; those of the deepest groups remain
         for depth, column in product(range(1, len(groups.keys) + 1), range(centers.shape[1])):
             members = np.flatnonzero(depths == depth)
@@ -67,8 +68,8 @@ class GroupBaseline(Stage):
         labels = pa.concat_arrays(
             [pa.array(["the whole table"], pa.large_string()), pa.concat_arrays(groups.labels).take(order)]
         )
-        stage = cls(groups.keys, keys, depths, labels, np.stack([centers, 1 / spreads], axis=2), profile)
-        found = sample.lookups[cls.name] = stage.look_up(fitting.chunks)[fitting.kept_rows]
+        stage = cls(groups.keys, keys, depths, labels, np.stack([centers, 1 / spreads], axis=2), whole)
+        found = sample.lookups[cls.name] = stage.groups_of(fitting.chunks)[fitting.kept_rows]
         rows = np.flatnonzero((sizes[found] > 0) & (sizes[found] <= SMALL_GROUP_ROWS))
         rows = rows[np.argsort(found[rows], kind="stable")]
         given = np.ascontiguousarray(sample.values[rows], np.float64)
@@ -88,14 +89,18 @@ class GroupBaseline(Stage):
         with np.errstate(over="ignore"):
             fitting.magnitudes = np.abs(centers / spreads).max(axis=0)
             # A group's usual value is a little off its centre, which borrows from the parent's.
-            fitting.profile = Profile.of(sample.values, noise=1)
-        return replace(stage, profile=fitting.profile, lone_share=float((sizes[found] == 1).mean()))
+            fitting.noise = 1
+            fitting.extents = profile = Profile.of(sample.values, fitting.noise)
+        return replace(stage, profile=profile, lone_share=float((sizes[found] == 1).mean()))
 
     @property
     def fields(self) -> Sequence[Field]:
         return [key.field for key in self.keys]
 
-    def look_up(self, chunks: Sequence[pa.RecordBatch]) -> np.ndarray:
+    def look_up(self, chunks: Sequence[pa.RecordBatch], rows: EncodedRows) -> np.ndarray:
+        return self.groups_of(chunks)
+
+    def groups_of(self, chunks: Sequence[pa.RecordBatch]) -> np.ndarray:
         """Each row's group; or if that was never seen, its nearest ancestor that was."""
         found = [np.empty(0, np.int32)]
         for chunk in chunks:
@@ -107,7 +112,7 @@ class GroupBaseline(Stage):
         return np.concatenate(found)
 
     def is_unseen(self, groups: np.ndarray) -> np.ndarray:
-        """Whether rows that `look_up` put in these groups are judged by an ancestor of their own."""
+        """Whether rows that `groups_of` put in these groups are judged by an ancestor of their own."""
         return self.depths[groups] < len(self.keys)
 
     def apply(self, batch: Batch) -> None:

@@ -33,7 +33,9 @@ class Rarity(Stage):
         columns = fitting.columns
         if not columns.categories:
             return None
-        rarities, unaided = (np.concatenate([_rarities(own.counts, n) for own in columns.levels]) for n in (0, 1))
+        sizes = (len(levels.keys) + 2 for levels in columns.levels)
+        counts = [np.bincount(codes, minlength=size)[2:] for codes, size in zip(sample.codes, sizes, strict=True)]
+        rarities, unaided = (np.concatenate([_rarities(own, less) for own in counts]) for less in (0, 1))
         # Every sampled row has made its own value a seen one. Counting each row again as if it were new tells the
         # curve how often a later row will bring an unseen value.
         places = sample.codes + _starts(columns)[:, None]
@@ -100,8 +102,9 @@ def _rarities(counts: np.ndarray, less: int) -> np.ndarray:
     A value that is at least half as common, or that sampling alone could have made look rarer, has no rarity at all.
     Otherwise a column of equally common values would add its noise to every score. `less` comes off each count.
     """
-    ordinary = max(counts[np.searchsorted(np.cumsum(counts), counts.sum() / 2)] / 2, 1) if len(counts) else 1
-    counts = np.append(0, counts - less)
+    ordered = np.sort(counts)[::-1]
+    ordinary = max(ordered[np.searchsorted(np.cumsum(ordered), counts.sum() / 2)] / 2, 1) if len(counts) else 1
+    counts = np.append(0, np.maximum(counts - less, 0))
     return np.append(0, np.log(np.maximum(ordinary / (counts + 2 * np.sqrt(counts) + 0.5), 1)))
 
 

@@ -11,7 +11,7 @@ from gpuanom.device import CPU, Device
 from gpuanom.device.denormals import without_denormals
 from gpuanom.errors import InputError
 from gpuanom.model.options import SAMPLE_ROWS
-from gpuanom.model.profile import Profile
+from gpuanom.model.profile import Extents
 
 # In units of a column's spread. Squared distances then fit in a float32.
 _FARTHEST = 1e15
@@ -24,8 +24,8 @@ class Scaling:
     components: np.ndarray | None = None  # (features, components)
 
     @classmethod
-    def fit(cls, sample: np.ndarray, profile: Profile, n_components: int | None) -> Self:
-        scaling = cls(profile.median, profile.spread)
+    def fit(cls, sample: np.ndarray, extents: Extents, n_components: int | None) -> Self:
+        scaling = cls(extents.median, extents.spread)
         if n_components is None:
             return scaling
         if n_components > sample.shape[1]:
