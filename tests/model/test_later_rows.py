@@ -40,7 +40,7 @@ def test_later_rows_are_flagged_about_as_often_as_fitted_ones(rng, detector, kin
     for _ in range(4):  # A threshold from 120 rows is itself uncertain by 4 points.
         sample, later = (pd.DataFrame(VALUES[kind](rng, (n, shape[1]))).add_prefix("x") for n in (shape[0], 1000))
         model = gpuanom.fit(sample, detector=detector, contamination=0.2)
-        assert (model.predict(sample) < 0).mean() == pytest.approx(0.2, abs=0.005)
+        assert (model.predict(sample) < 0).mean() == pytest.approx(0.2, abs=0.011)  # a row may tie
         shares.append([(own.predict(later) < 0).mean() for own in (model, uncorrected(model))])
     corrected, as_fitted = np.mean(shares, axis=0)
     assert 0.13 < corrected < 0.28 < as_fitted
