@@ -49,6 +49,14 @@ class CsvColumn(NamedTuple):
     zones: frozenset[str]  # of its times, if some have an offset
     is_clean: bool  # whether no text is padded with spaces or stands for a missing value
 
+    @classmethod
+    def of_plain_numbers(cls, raw: str, numbers: pa.Array) -> "CsvColumn":
+        """What the check would find in a column that `csv_plain` has read."""
+        reading = _Reading(numbers.type, raw, values_as.integers if numbers.type == pa.int64() else values_as.floats)
+        has_many = any(len(own.unique().drop_null()) > _MOST_LABELS for own in (numbers[:64], numbers))
+        first = str(next(value for value in numbers if value.is_valid))
+        return cls(raw, reading, None, [], has_many, False, numbers.null_count, first, frozenset(), True)
+
     @property
     def type(self) -> pa.DataType:
         return self.reading.type if self.reading else pa.string()

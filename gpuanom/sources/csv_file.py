@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from gpuanom.sources.csv_column import ColumnCheck, CsvColumn, count_values
 from gpuanom.sources.csv_memory import KeptNumbers
+from gpuanom.sources.csv_plain import plain_numbers
 from gpuanom.sources.csv_reader import CsvReader, CsvReaders, Dialect, text_size
 from gpuanom.sources.csv_values import MISSING, are_blank
 from gpuanom.sources.layout import DOUBT
@@ -23,12 +24,14 @@ class CsvFile(SourceFile):
     n_empty: int  # rows of nothing but delimiters, which `n_rows` leaves out
     options: dict[str, object]
     is_spaced: bool  # whether a space follows each delimiter
-    row_bytes: int  # the sum of each column's longest value
+    row_bytes: int  # about the sum of each column's longest value
     text_bytes: int
 
     @classmethod
     def scan(cls, file: SourceFile, readers: CsvReaders, kept: KeptNumbers) -> Self:
         with readers.open(file, text_bytes := text_size(file)) as reader:
+            if table := plain_numbers(reader, text_bytes):
+                return cls._of_plain_numbers(reader, table, text_bytes, kept)
             dialect = reader.dialect(MISSING)
             checks = [ColumnCheck(f"c{index}", name, dialect, kept) for index, name in enumerate(dialect.types)]
             if has_semicolons := dialect.options["delim"] == ";":
@@ -50,6 +53,18 @@ class CsvFile(SourceFile):
         is_spaced = bool(following) and all(check.found.is_spaced and check.found.longest for check in following)
         row_bytes = sum(check.found.longest for check in checks)
         found = columns, n_lines - n_empty, n_empty, options, is_spaced, row_bytes, text_bytes
+        return cls(file.location, file.name, file.size, file.version, file.folder, *found)
+
+    @classmethod
+    def _of_plain_numbers(cls, reader: CsvReader, table: pa.Table, text_bytes: int, kept: KeptNumbers) -> Self:
+        file, columns = reader.file, {}
+        file.require_unchanged()
+        for index, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+            columns[name] = CsvColumn.of_plain_numbers(f"c{index}", numbers := column.combine_chunks())
+            if kept.has_room_for(numbers):
+                kept.keep(file, name, [numbers], numbers.type)
+        options = reader.options(len(columns)) | {"allow_quoted_nulls": False}
+        found = columns, len(table), 0, options, False, 2 * text_bytes // len(table), text_bytes
         return cls(file.location, file.name, file.size, file.version, file.folder, *found)
 
     @property

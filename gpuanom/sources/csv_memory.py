@@ -24,7 +24,7 @@ class KeptNumbers:
         return self._offered_bytes <= MOST_KEPT_BYTES
 
     def keep(self, file: SourceFile, name: str, parts: list[pa.Array], kind: pa.DataType) -> None:
-        """`parts` are float64, and together have a value for each of the file's rows, empty ones included."""
+        """`parts` together have a value for each of the file's rows, empty ones included."""
         numbers = pa.concat_arrays(parts)
         if kind == pa.float64() or (kind == pa.int64() and pc.max(pc.abs(numbers)).as_py() < 2**53):
             self._by_file.setdefault(file.location.path, {})[name] = numbers.cast(kind)

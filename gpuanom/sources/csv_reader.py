@@ -38,11 +38,13 @@ _BLOCK_BYTES, _HEAD_BYTES, _MOST_BATCH_ROWS = 1 << 23, 1 << 16, 1 << 16
 _MOST_TITLE_LINES = 20
 _MADE_UP_NAME = re.compile(r"column\d+")
 
+type Options = dict[str, object]  # of DuckDB's `read_csv`
+
 
 class Dialect(NamedTuple):
     """What DuckDB found in the first rows of a file."""
 
-    options: dict[str, object]  # for `read_csv`
+    options: Options
     types: dict[str, str]  # by the column's name
     time_formats: dict[str, str | None]  # by type
 
@@ -60,6 +62,18 @@ class CsvReader:
     def batch_rows(self) -> int:
         """A number of rows that fits in memory, to judge by the first lines."""
         return max(1, min(_MOST_BATCH_ROWS, BATCH_BYTES // self._storage.seen.line_bytes))
+
+    def first_bytes(self, count: int) -> bytes:
+        """Up to `count` bytes of the text, from its start."""
+        with closing(_Text(self.file, _Seen())) as text:
+            return text.read(count)
+
+    def options(
+        self, width: int, delimiter: str = ",", escape: str = '"', skip: int = 0, header: bool = True
+    ) -> Options:
+        """How to read a file of this dialect, with every column as text."""
+        layout: Options = {"delim": delimiter, "escape": escape, "skip": skip, "header": header, "auto_detect": False}
+        return self._fixed_options | layout | {"columns": {f"c{index}": "VARCHAR" for index in range(width)}}
 
     def batches(self, what: str, options: Mapping[str, object], rows: int) -> Iterator[pa.RecordBatch]:
         return self.select(what, options).to_arrow_reader(rows)
@@ -125,15 +139,17 @@ class CsvReader:
             return None
 
     def _sniff_once(self, options: dict[str, object]) -> Dialect:
-        # Left to itself, DuckDB drops rows that start with #, and joins all the rows between two apostrophes.
-        fixed: dict[str, object] = {"quote": '"', "comment": "", "buffer_size": self._storage.block_bytes}
         wanted = "Delimiter, Escape, SkipRows, HasHeader, Columns, DateFormat, TimestampFormat"
         ((delimiter, escape, skip, header, columns, dates, times),) = self.select(
-            wanted, fixed | options, "sniff_csv"
+            wanted, self._fixed_options | options, "sniff_csv"
         ).fetchall()
-        fixed |= {"delim": delimiter, "escape": escape if escape == "\\" else '"', "skip": skip, "header": header}
-        fixed |= {"auto_detect": False, "columns": {f"c{index}": "VARCHAR" for index in range(len(columns))}}
-        return Dialect(fixed, {own["name"]: own["type"] for own in columns}, {"DATE": dates, "TIMESTAMP": times})
+        found = self.options(len(columns), delimiter, escape if escape == "\\" else '"', skip, header)
+        return Dialect(found, {own["name"]: own["type"] for own in columns}, {"DATE": dates, "TIMESTAMP": times})
+
+    @property
+    def _fixed_options(self) -> Options:
+        # Left to itself, DuckDB drops rows that start with #, and joins all the rows between two apostrophes.
+        return {"quote": '"', "comment": "", "buffer_size": self._storage.block_bytes}
 
 
 def _is_mostly_unnamed(dialect: Dialect) -> bool:
