@@ -9,10 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuanom import GLOSH, ExtendedIsolationForest, IsolationForest, KernelDensity, LocalOutlierFactor, NeighborDistance
-from gpuanom.core.fences import fence, side_fences
+from gpuanom.core import fences
 from gpuanom.core.quantiles import flagging_threshold
 from gpuanom.inputs.dask.quantile import exact_threshold
 from gpuanom.model.catalog import DETECTORS, detector_class
+
+
+def fence(column, center):
+    return fences.fences(column[None], np.array([center], float))[0]
+
+
+def side_fences(column, center):
+    return fences.side_fences(column[None], np.array([center], float))[0]
 
 
 def test_without_ties_the_threshold_is_the_quantile(rng):
@@ -133,7 +141,7 @@ def test_bad_values_in_the_sample_do_not_set_their_own_fence(count, bad, value, 
 @given(st.lists(st.floats(), max_size=60), st.floats(allow_nan=False, allow_infinity=False))
 @pytest.mark.filterwarnings("error")
 def test_a_fence_is_finite_and_zero_only_for_a_constant_column(values, center):
-    column = np.array(values, float)
+    column = np.array([*values, np.nan])
     found = fence(column, center)
     for own in found, *side_fences(column, center):
         assert np.isfinite(own) and (own > 0) == (column[np.isfinite(column)] != center).any()

@@ -3,8 +3,9 @@
 import numpy as np
 from numba.extending import register_jitable
 
-from gpuanom.core import fences
 from gpuanom.core.compiling import loop
+from gpuanom.core.fences import deviations, fences
+from gpuanom.core.sorted_columns import by_blocks
 from gpuanom.device import pooled
 
 # A scaled value is 0 or lies between these, so no dot product overflows and none depends on denormals.
@@ -51,16 +52,18 @@ def fit_scaling(center_sample: np.ndarray, tree_sample: np.ndarray, fence_sample
     with np.errstate(invalid="ignore"):
         centers, spreads = _medians_and_spreads(ordered)
     for index in np.flatnonzero(~np.isfinite(ordered[:, [0, -1]]).all(axis=1)):
-        column = fences.sorted_finite(ordered[index] if np.isfinite(ordered[index]).any() else tree_sample[:, index])
+        column = ordered[index] if np.isfinite(ordered[index]).any() else np.sort(tree_sample[:, index])
+        column = column[np.isfinite(column)]
         centers[index], spreads[index] = _medians_and_spreads(column) if len(column) else (0, 0)
     # Where a column is mostly one value, the scale must come from the exceptions that the trees will see.
     for index in np.flatnonzero(spreads == 0):
-        exceptions, center = tree_sample[:, index], float(centers[index])
-        spreads[index] = fences.median(fences.deviations(exceptions[exceptions != center], center))
+        if len(exceptions := tree_sample[tree_sample[:, index] != float(centers[index]), index]):
+            (spreads[index],) = deviations(exceptions[None], centers[[index]]).medians
     if fence_sample is None:
         return scaling_table(centers, spreads)
     by_column = np.ascontiguousarray(fence_sample.T)
-    return scaling_table(centers, spreads, np.array(list(map(fences.fence, by_column, centers))))
+    (found,) = by_blocks(lambda own: (fences(by_column[own], centers[own]),), fence_sample.shape)
+    return scaling_table(centers, spreads, found)
 
 
 def _medians_and_spreads(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

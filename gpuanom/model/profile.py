@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from numba import njit
 
-from gpuanom.core import fences
+from gpuanom.core.fences import FENCE_SAMPLE_ROWS, side_fences
 from gpuanom.core.model_file import State
-from gpuanom.core.threads import parallel_map
+from gpuanom.core.sorted_columns import SortedColumns, by_blocks
 from gpuanom.model.quantile_bins import CUTS, MISSING_BIN, ROUNDING, count_in_bins, quantile_cuts
 
 # A histogram is BINS equal bins from `low` to `high`, then these three.
@@ -33,7 +33,7 @@ class Extents:
     @classmethod
     def of(cls, sample: np.ndarray, noise: float = 0.0) -> Self:
         """A distance from the median of less than `noise` may be an artefact of how the values were computed."""
-        return cls(*_by_figure(parallel_map(lambda column: _extent(column, noise)[0], sample.T)))
+        return cls(*by_blocks(lambda own: _extents(sample[:, own], noise)[0], sample.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +48,8 @@ class Profile(Extents):
 
     @classmethod
     def of(cls, sample: np.ndarray, noise: float = 0.0) -> Self:
-        described = parallel_map(lambda column: _describe(column, noise), sample.T)
-        low, median, high, sides, spread = _by_figure([figures for figures, *_ in described])
-        negative_share = np.array([share for _, share, *_ in described], np.float64)
-        codes = np.reshape([codes for *_, codes, _ in described], (-1, 2, MOST_CODES))
-        cuts, rows = np.reshape([cuts for *_, cuts in described], (-1, CUTS)), np.arange(len(sample))
+        described = by_blocks(lambda own: _describe(sample[:, own], noise), sample.shape)
+        (low, median, high, sides, spread, negative_share, codes, cuts), rows = described, np.arange(len(sample))
         shares = histograms(sample, rows, low, high) / len(sample)
         cut_shares = count_in_bins(sample, rows, cuts)[0] / len(sample)
         return cls(low, median, high, sides, spread, negative_share, shares, codes, cuts, cut_shares)
@@ -73,30 +70,27 @@ class Profile(Extents):
         return State(dict(vars(self)))
 
 
-def _by_figure(extents: list[tuple[float, ...]]) -> tuple[np.ndarray, ...]:
-    low, median, high, below, above, spread = np.reshape(extents, (-1, 6)).T.astype(np.float64, order="C")
-    return low, median, high, np.column_stack([below, above]), spread
+@np.errstate(over="ignore")
+def _extents(sample: np.ndarray, noise: float) -> tuple[tuple[np.ndarray, ...], SortedColumns]:
+    """The arrays of `Extents`, and the sorted values."""
+    ordered = SortedColumns(sample.T)
+    median, counts = ordered.medians, ordered.counts
+    sides = side_fences(np.ascontiguousarray(sample[:: -(-len(sample) // FENCE_SAMPLE_ROWS)].T), median, noise)
+    (low, high), (below, above) = _usual_range(ordered, np.zeros_like(counts), counts), sides.T
+    starts, stops = ordered.search(median - below), ordered.search(median + above, "right")
+    # Otherwise a sentinel in 0.2% of rows would pass for usual, and set the scale.
+    is_far = (stops > starts) & ((median / 2 - low / 2 > below) | (high / 2 - median / 2 > above))
+    low, high = np.where(is_far, _usual_range(ordered, starts, stops), (low, high))
+    is_flat = high / 2 == low / 2
+    least, greatest = np.where(is_flat, (ordered.at(np.zeros_like(counts)), ordered.at(counts)), (low, high))
+    return (low, median, high, sides, _deviation(ordered, least, median, greatest)), ordered
 
 
-def _describe(column: np.ndarray, noise: float) -> tuple[tuple[float, ...], float, np.ndarray, np.ndarray]:
-    figures, ordered = _extent(column, noise)
-    negative_share = int(np.searchsorted(ordered, 0)) / max(len(ordered), 1)
-    return figures, negative_share, _codes(ordered, len(column)), quantile_cuts(ordered, figures[0], figures[2])
-
-
-def _extent(column: np.ndarray, noise: float) -> tuple[tuple[float, ...], np.ndarray]:
-    """A column's entries in `Extents`, and its sorted finite values."""
-    column = column.astype(np.float64)
-    ordered = fences.sorted_finite(column)
-    if not len(ordered):
-        return (0,) * 6, ordered
-    median, (low, high) = fences.median(ordered), _usual_range(ordered)
-    below, above = fences.side_fences(column[:: -(-len(column) // fences.FENCE_SAMPLE_ROWS)], median, noise)
-    ordinary = ordered[np.searchsorted(ordered, median - below) : np.searchsorted(ordered, median + above, "right")]
-    if len(ordinary) and (median / 2 - low / 2 > below or high / 2 - median / 2 > above):
-        low, high = _usual_range(ordinary)  # or a sentinel in 0.2% of rows would pass for usual, and set the scale
-    spread = _deviation(np.clip(ordered, low, high), median) or _deviation(ordered, median)
-    return (low, median, high, below, above, spread), ordered
+def _describe(sample: np.ndarray, noise: float) -> tuple[np.ndarray, ...]:
+    extents, ordered = _extents(sample, noise)
+    low, _, high, *_ = extents
+    negative_share = ordered.search(np.zeros(len(low))) / np.maximum(ordered.counts, 1)
+    return *extents, negative_share, _codes(ordered), quantile_cuts(ordered, low, high)
 
 
 @np.errstate(all="ignore")
@@ -120,23 +114,33 @@ def _bins_from_histogram(low: np.ndarray, high: np.ndarray, shares: np.ndarray) 
     return cuts, cut_shares
 
 
-def _codes(ordered: np.ndarray, n_rows: int) -> np.ndarray:
+def _codes(ordered: SortedColumns) -> np.ndarray:
     """A few small whole numbers are more likely to be codes than amounts."""
-    out, starts = np.full((2, MOST_CODES), np.nan), np.append(0, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1)
-    if 1 < len(starts) <= min(MOST_CODES, len(ordered) / 10) and np.isin(ordered[starts], np.arange(-1, 100)).all():
-        out[:, : len(starts)] = ordered[starts], np.diff(starts, append=len(ordered)) / n_rows
+    out = np.full((len(ordered.counts), 2, MOST_CODES), np.nan)
+    starts = [np.zeros_like(ordered.counts)]
+    for _ in range(MOST_CODES):
+        starts.append(ordered.search(ordered.at(starts[-1]), "right"))
+    values, repeats = ordered.at(np.column_stack(starts[:-1])), np.diff(starts, axis=0).T
+    distinct = np.count_nonzero(repeats, axis=1)
+    are_codes = (starts[-1] == ordered.counts) & (distinct > 1) & (distinct <= ordered.counts / 10)
+    is_kept = (are_codes & np.isin(values, np.arange(-1, 100)).all(axis=1))[:, None] & (repeats > 0)
+    out[:, 0][is_kept], out[:, 1][is_kept] = values[is_kept], repeats[is_kept] / ordered.values.shape[1]
     return out
 
 
-def _usual_range(ordered: np.ndarray) -> tuple[float, float]:
-    tail = round((1 - USUAL_SHARE) / 2 * len(ordered))
-    return ordered[tail], ordered[-1 - tail]
+def _usual_range(ordered: SortedColumns, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    tails = np.rint((1 - USUAL_SHARE) / 2 * (stops - starts)).astype(np.int64)
+    return ordered.at(starts + tails), ordered.at(stops - 1 - tails)
 
 
-def _deviation(ordered: np.ndarray, median: float) -> float:
-    """In units of the range, since the squares of 1e200 or 1e-200 do not exist."""
-    unit = ordered[-1] / 2 - ordered[0] / 2
-    return float(((ordered / 2 - median / 2) / unit).std() * unit * 2) if unit else 0.0
+def _deviation(ordered: SortedColumns, lows: np.ndarray, medians: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    """The standard deviation after clipping. It is found in units of the range, since 1e200 or 1e-200 has no square."""
+    units, values = highs / 2 - lows / 2, ordered.values.clip(lows[:, None], highs[:, None])
+    values /= 2
+    values -= medians[:, None] / 2
+    values /= np.where(units, units, 1)[:, None]
+    deviations = [own[:count].std() if count else 0 for own, count in zip(values, ordered.counts, strict=True)]
+    return np.array(deviations) * units * 2
 
 
 @njit(nogil=True, cache=True, error_model="numpy")

@@ -10,6 +10,7 @@ number of cuts below it. So the odd bins hold the quantiles, and the even bins w
 import numpy as np
 
 from gpuanom.core.compiling import loop
+from gpuanom.core.sorted_columns import SortedColumns
 
 CUTS = 64  # Every column has some padding, so its values fall in bins 0 to CUTS - 1.
 MISSING_BIN = CUTS
@@ -19,19 +20,21 @@ _QUANTILES = CUTS // 2 - 1
 ROUNDING = 2.0**-22
 
 
-def quantile_cuts(ordered: np.ndarray, low: float, high: float) -> np.ndarray:
-    """The cuts for a column's sorted finite values. The first pair surrounds `low`, and the last `high`."""
-    cuts = np.full(CUTS, np.inf)
-    if len(ordered):
-        inner = ordered[np.arange(1, _QUANTILES - 1) * len(ordered) // (_QUANTILES - 1)]
-        values = np.unique(np.append(inner.clip(low, high), [low, high]))
-        padded = np.concatenate([[-np.inf], ordered, [np.inf]])
-        before, after = padded[np.searchsorted(ordered, values)], padded[np.searchsorted(ordered, values, "right") + 1]
-        margins = np.minimum(ROUNDING * np.abs(values), np.minimum(values / 4 - before / 4, after / 4 - values / 4))
-        with np.errstate(over="ignore"):
-            pairs = np.column_stack([np.nextafter(values - margins, -np.inf), values + margins])
-        cuts[: pairs.size] = pairs.ravel()
-    return cuts
+@np.errstate(over="ignore")
+def quantile_cuts(ordered: SortedColumns, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    """Each column's cuts. The first pair surrounds its entry in `lows`, and the last its entry in `highs`."""
+    counts, lows, highs = ordered.counts[:, None], lows[:, None], highs[:, None]
+    inner = ordered.at(np.arange(1, _QUANTILES - 1) * counts // (_QUANTILES - 1))
+    values = np.hstack([lows, inner.clip(lows, highs), highs])
+    starts, stops = ordered.search(values), ordered.search(values, "right")
+    before = np.where(starts > 0, ordered.at(starts - 1), -np.inf)
+    after = np.where(stops < counts, ordered.at(stops), np.inf)
+    margins = np.minimum(ROUNDING * np.abs(values), np.minimum(values / 4 - before / 4, after / 4 - values / 4))
+    is_new = np.diff(stops, axis=1, prepend=0) > 0
+    cuts = np.full((len(values), CUTS // 2, 2), np.inf)
+    pairs = np.stack([np.nextafter(values - margins, -np.inf), values + margins], axis=2)
+    cuts[is_new.nonzero()[0], is_new.cumsum(axis=1)[is_new] - 1] = pairs[is_new]
+    return cuts.reshape(len(values), CUTS)
 
 
 def count_in_bins(X: np.ndarray, rows: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

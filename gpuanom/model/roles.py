@@ -256,6 +256,8 @@ class _Sampled:
 
     def share(self, pattern: str) -> float:
         """Of the texts that are not blank, the share that match `pattern`."""
+        if not any(is_text(own.type) for own in self.arrays):
+            return 0.0
         texts, counts = self._distinct_texts
         return float(counts[matches(texts, pattern).to_numpy(zero_copy_only=False)].sum() / max(counts.sum(), 1))
 

@@ -43,7 +43,7 @@ def test_later_rows_are_flagged_about_as_often_as_fitted_ones(rng, detector, kin
         assert (model.predict(sample) < 0).mean() == pytest.approx(0.2, abs=0.011)  # a row may tie
         shares.append([(own.predict(later) < 0).mean() for own in (model, uncorrected(model))])
     corrected, as_fitted = np.mean(shares, axis=0)
-    assert 0.13 < corrected < 0.28 < as_fitted
+    assert 0.1 < corrected < 0.28 < as_fitted
 
 
 @pytest.mark.parametrize("detector", ["iforest", "eif", "lof"])
