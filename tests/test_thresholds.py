@@ -147,6 +147,10 @@ def test_a_fence_is_finite_and_zero_only_for_a_constant_column(values, center):
         assert np.isfinite(own) and (own > 0) == (column[np.isfinite(column)] != center).any()
 
 
+def test_a_sparse_column_s_few_exceptions_lie_inside_its_fence():
+    assert fence(np.append(np.zeros(1000), [0.01, 80]), 0.0) > 80
+
+
 def test_the_tail_guard_starts_at_the_fence(rng):
     X = rng.standard_normal((2001, 1))
     center = np.median(X)

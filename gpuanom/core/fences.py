@@ -53,7 +53,8 @@ def _fences(columns: np.ndarray, distances: SortedColumns, noise: np.ndarray) ->
     rank90, rank95, rank99 = (np.array([[0.9], [0.95], [0.99]]) * last).astype(np.int64)
     has_percentiles = distances.counts >= _FEWEST_FOR_PERCENTILES
     q90, q99 = (distances.at(np.where(has_percentiles, rank, last)) for rank in (rank90, rank99))
-    fewest = np.clip(last, 1, len(_JUMPS))
+    # In a large table, a handful of distances are the honest exceptions of a sparse column.
+    fewest = np.where(n_rows < _FEWEST_FOR_PERCENTILES, np.clip(last, 1, len(_JUMPS)), len(_JUMPS))
     below_errors = _below_jump(distances, np.maximum(rank95, fewest - 1), _JUMPS[fewest - 1])
     first = last
     for _ in range(_MOST_SENTINELS):

@@ -208,8 +208,8 @@ def _groups_have_collapsed(
 def _frozen_groups(groups: GroupBaseline, met: np.ndarray, standardized: _Counts, cuts: np.ndarray) -> _Change | None:
     """Groups that each stay at their own usual value leave the whole table's distribution much as it was."""
     n_met, n_fitted = _groups_met(groups, met)
-    # A few groups may always have been constant, and a fitted row that was alone in its group is that group's centre.
-    if 2 * n_met <= n_fitted or groups.lone_share > 0.1 or not (present := standardized.within(slice(MISSING_BIN))):
+    # Some groups may always have been constant, and a fitted row that was alone in its group is that group's centre.
+    if n_met < 0.9 * n_fitted or groups.lone_share > 0.1 or not (present := standardized.within(slice(MISSING_BIN))):
         return None
     start, stop = np.searchsorted(cuts, [-_AT_CENTER, _AT_CENTER])
     share = present.share(slice(start, stop + 1))

@@ -257,6 +257,13 @@ def test_devices_that_each_freeze_at_their_usual_value_are_reported(rng, tmp_pat
     assert kinds(scored(model, pa.table(frozen), tmp_path / "frozen").checks) == [("load", "constant")]
 
 
+def test_a_batch_of_the_devices_that_were_always_constant_is_no_change(rng, tmp_path):
+    device = np.repeat(np.arange(40), np.where(np.arange(40) < 24, 50, 500))
+    rows = pa.table({"device": device, "load": device * 7 % 40 + rng.normal(size=len(device)) * (device >= 24)})
+    model = gpuanom.fit(rows, by="device", **SMALL)
+    assert scored(model, rows.filter(device < 24), tmp_path).checks == []
+
+
 def test_new_groups_are_reported_when_groups_outnumber_the_sample(tmp_path):
     def readings(devices):
         return pa.table({"device": devices, "load": np.random.default_rng(0).normal(size=len(devices))})

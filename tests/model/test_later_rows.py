@@ -54,6 +54,13 @@ def test_a_later_gross_error_is_flagged_even_if_the_sample_held_some(rng, detect
     assert (gpuanom.fit(sample, detector=detector).predict(later) < 0).all()
 
 
+@pytest.mark.parametrize(("column", "value"), [("x2", 500.0), ("x3", np.nan)])
+def test_different_one_off_faults_in_the_sample_do_not_hide_later_ones(rng, column, value):
+    sample, later = gaussian(rng, 100, 4), gaussian(rng, 50, 4).assign(**{column: value})
+    sample.loc[0, "x0"], sample.loc[1, "x1"] = np.nan, -9999
+    assert (gpuanom.fit(sample).predict(later) < 0).all()
+
+
 def test_fitted_rows_keep_their_scores_however_they_are_stored(rng):
     sample = gaussian(rng, 100, 30).assign(state=rng.choice(["on", "off"], 100), zero=0.0)
     sample.loc[::9, "x1"] = np.nan

@@ -109,6 +109,8 @@ def _gains_when_held_out(sample: Batch, fitting: Fitting) -> np.ndarray:
         return np.zeros(1)
     fitted.sort()
     gains = np.sort(held_out) - fitted
+    # A few one-off faults in the sample gain far more than ordinary rows do, and must not excuse later faults.
+    gains = np.minimum(gains, 2 * np.quantile(gains, 0.9, method="lower"))
     # The strangest row may be an error, above all if it is far ahead, and a later error like it must still be flagged.
     lead = fitted[-1] - fitted[-2]
     gains[-1] = min(gains[-1], gains[-2] - 0.99 * lead * (lead > _ORDINARY_LEAD))
