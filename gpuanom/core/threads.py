@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
@@ -110,7 +110,7 @@ def parallel_ranges[R](function: Callable[[int, int], R], count: int, step: int)
     return parallel_map(lambda start: function(start, min(start + step, count)), range(0, count, step))
 
 
-def pipelined[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+def pipelined[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R]:
     """Lazy, ordered `map` that works on a few items at once. Each call may use `threads` threads."""
     if threads <= 1:
         yield from map(function, items)

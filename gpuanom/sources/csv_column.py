@@ -24,7 +24,7 @@ _TIME_TYPES = {
     "TIMESTAMP WITH TIME ZONE": pa.timestamp("us", "UTC"),
 }
 _TIME_PATTERNS = {"DATE": "[^:]*", "TIMESTAMP": "[^:]*(:[0-9:. ]*)?", "TIMESTAMP WITH TIME ZONE": ".*"}
-_MOST_LABELS = 10  # A few different numbers, such as versions or grades, may be labels beside words.
+MOST_LABELS = 10  # A few different numbers, such as versions or grades, may be labels beside words.
 
 
 class _Reading(NamedTuple):
@@ -50,12 +50,11 @@ class CsvColumn(NamedTuple):
     is_clean: bool  # whether no text is padded with spaces or stands for a missing value
 
     @classmethod
-    def of_plain_numbers(cls, raw: str, numbers: pa.Array) -> "CsvColumn":
+    def of_plain_numbers(cls, raw: str, kind: pa.DataType, different: list[float], n_blank: int) -> "CsvColumn":
         """What the check would find in a column that `csv_plain` has read."""
-        reading = _Reading(numbers.type, raw, values_as.integers if numbers.type == pa.int64() else values_as.floats)
-        has_many = any(len(own.unique().drop_null()) > _MOST_LABELS for own in (numbers[:64], numbers))
-        first = str(next(value for value in numbers if value.is_valid))
-        return cls(raw, reading, None, [], has_many, False, numbers.null_count, first, frozenset(), True)
+        reading = _Reading(kind, raw, values_as.integers if kind == pa.int64() else values_as.floats)
+        has_many = len(different) > MOST_LABELS
+        return cls(raw, reading, None, [], has_many, False, n_blank, str(different[0]), frozenset(), True)
 
     @property
     def type(self) -> pa.DataType:
@@ -167,7 +166,7 @@ class ColumnCheck:
         found = self.found
         are_most = found.values <= 2 * found.like_numbers
         numbers, words = self.distinct or (len(found.numbers), len(found.words))
-        are_most |= numbers > max(_MOST_LABELS, words)
+        are_most |= numbers > max(MOST_LABELS, words)
         return not self._holds_codes and found.fits["float"] < found.values and are_most
 
     def result(self, reader: CsvReader, has_commas: bool, has_points: bool) -> CsvColumn:
@@ -178,7 +177,7 @@ class ColumnCheck:
         self._numbers = None
         doubt = None if reading else self._doubt(reader)
         zones = frozenset(map(_zone, found.offsets if reading and getattr(reading.type, "tz", None) else ()))
-        digits = len(found.numbers) > _MOST_LABELS, self._holds_codes
+        digits = len(found.numbers) > MOST_LABELS, self._holds_codes
         markers = sorted(found.markers)
         return CsvColumn(self.raw, reading, doubt, markers, *digits, found.blank, found.non_iso, zones, found.is_clean)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gpuanom.sources.csv_column import ColumnCheck, CsvColumn, count_values
 from gpuanom.sources.csv_memory import KeptNumbers
-from gpuanom.sources.csv_plain import plain_numbers
+from gpuanom.sources.csv_plain import plain_columns
 from gpuanom.sources.csv_reader import CsvReader, CsvReaders, Dialect, text_size
 from gpuanom.sources.csv_values import MISSING, are_blank
 from gpuanom.sources.layout import DOUBT
@@ -30,8 +30,8 @@ class CsvFile(SourceFile):
     @classmethod
     def scan(cls, file: SourceFile, readers: CsvReaders, kept: KeptNumbers) -> Self:
         with readers.open(file, text_bytes := text_size(file)) as reader:
-            if table := plain_numbers(reader, text_bytes):
-                return cls._of_plain_numbers(reader, table, text_bytes, kept)
+            if plain := plain_columns(reader, kept):
+                return cls._of_plain_numbers(reader, *plain, text_bytes)
             dialect = reader.dialect(MISSING)
             checks = [ColumnCheck(f"c{index}", name, dialect, kept) for index, name in enumerate(dialect.types)]
             if has_semicolons := dialect.options["delim"] == ";":
@@ -56,15 +56,10 @@ class CsvFile(SourceFile):
         return cls(file.location, file.name, file.size, file.version, file.folder, *found)
 
     @classmethod
-    def _of_plain_numbers(cls, reader: CsvReader, table: pa.Table, text_bytes: int, kept: KeptNumbers) -> Self:
-        file, columns = reader.file, {}
-        file.require_unchanged()
-        for index, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
-            columns[name] = CsvColumn.of_plain_numbers(f"c{index}", numbers := column.combine_chunks())
-            if kept.has_room_for(numbers):
-                kept.keep(file, name, [numbers], numbers.type)
+    def _of_plain_numbers(cls, reader: CsvReader, columns: dict[str, CsvColumn], n_rows: int, text_bytes: int) -> Self:
+        (file := reader.file).require_unchanged()
         options = reader.options(len(columns)) | {"allow_quoted_nulls": False}
-        found = columns, len(table), 0, options, False, 2 * text_bytes // len(table), text_bytes
+        found = columns, n_rows, 0, options, False, 2 * text_bytes // n_rows, text_bytes
         return cls(file.location, file.name, file.size, file.version, file.folder, *found)
 
     @property

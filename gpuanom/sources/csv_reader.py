@@ -7,7 +7,7 @@ import io
 import lzma
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -63,10 +63,16 @@ class CsvReader:
         """A number of rows that fits in memory, to judge by the first lines."""
         return max(1, min(_MOST_BATCH_ROWS, BATCH_BYTES // self._storage.seen.line_bytes))
 
-    def first_bytes(self, count: int) -> bytes:
-        """Up to `count` bytes of the text, from its start."""
+    def whole_lines(self, first_bytes: int, later_bytes: int) -> Generator[bytes]:
+        """The text in blocks of about these sizes that end with a line. A block is empty if no line ends in it."""
         with closing(_Text(self.file, _Seen())) as text:
-            return text.read(count)
+            rest, size = b"", first_bytes
+            while data := text.read(size):
+                end = data.rfind(b"\n") + 1 if len(data) == size else len(data)
+                yield rest + data[:end] if end else b""
+                rest, size = data[end:] if end else rest + data, later_bytes
+            if rest:
+                yield rest
 
     def options(
         self, width: int, delimiter: str = ",", escape: str = '"', skip: int = 0, header: bool = True

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuanom.errors import InputError
-from gpuanom.sources import csv_memory, csv_plain
+from gpuanom.sources import csv_file, csv_memory, csv_plain
 from gpuanom.sources.csv_reader import CsvReader
 from gpuanom.sources.dataset import open_dataset
 from gpuanom.sources.reading import Reader
@@ -37,7 +37,7 @@ def outcome(path):
 
 
 def through_duckdb(path):
-    with patch.object(csv_plain, "MOST_PLAIN_BYTES", 0):
+    with patch.object(csv_file, "plain_columns", return_value=None):
         return outcome(path)
 
 
@@ -54,10 +54,11 @@ def files(draw):
 
 
 @settings(max_examples=60)
-@given(files())
-def test_both_readers_agree(tmp_path_factory, content):
+@given(files(), st.sampled_from([1000, 30, 12]))
+def test_both_readers_agree(tmp_path_factory, content, block_bytes):
     path = saved(tmp_path_factory.mktemp("plain"), content)
-    assert outcome(path) == through_duckdb(path)
+    with patch.multiple(csv_plain, _HEAD_BYTES=block_bytes, _BLOCK_BYTES=block_bytes):
+        assert outcome(path) == through_duckdb(path)
 
 
 def numbers(rng, last_row=""):

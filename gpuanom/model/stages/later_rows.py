@@ -33,7 +33,7 @@ from gpuanom.model.surprise import Surprise
 MEASURES: tuple[type[Stage], ...] = Rarity, MissingValues, Detection, Fences
 
 _ENOUGH_ROWS_PER_LONE_VALUE = 50
-_FOLDS, _ENOUGH_HELD_OUT = 5, 3000
+_FOLDS, _ENOUGH_HELD_OUT = 5, 2000
 _ORDINARY_LEAD = 1.5  # of the highest sum over the next
 # Python's warning filters are global, so two threads that changed them at once could leave all warnings off.
 _SILENCING = threading.Lock()
