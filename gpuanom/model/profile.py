@@ -147,16 +147,18 @@ def _deviation(ordered: SortedColumns, lows: np.ndarray, medians: np.ndarray, hi
 def histograms(X: np.ndarray, rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Counts of shape (columns, BINS + 3) over these rows of `X`."""
     counts = np.zeros((X.shape[1], BINS + 3), np.int64)
-    values = np.empty(len(rows))
+    values, bins = np.empty(len(rows)), np.empty(len(rows), np.uint8)
     for column in range(X.shape[1]):
         for index in range(len(rows)):  # a loop of its own, so that the cache misses overlap
-            values[index] = X[rows[index], column]
+            values[index] = X[np.uint64(rows[index]), column]
         start, stop = low[column], high[column]
         scale = BINS / (stop / 2 - start / 2) / 2 if stop > start else 0.0
-        for value in values:
-            if start <= value <= stop:
-                place = (value - start) * scale
-                counts[column, int(place) if place < BINS else BINS - 1] += 1
-            else:
-                counts[column, BELOW if value < start else ABOVE if value > stop else MISSING] += 1
+        for index in range(len(rows)):  # without branches, so that it is vectorised
+            value = values[index]
+            place = (value - start) * scale
+            place = place if place < BINS - 1 else BINS - 1.0
+            place = BELOW if value < start else ABOVE if value > stop else place
+            bins[index] = np.int32(place if value == value else MISSING)
+        for own in bins:
+            counts[column, own] += 1
     return counts

@@ -135,5 +135,5 @@ def _held_out_sums(sample: Batch, is_held: np.ndarray, fitting: Fitting) -> np.n
 
 
 def _unscored(sample: Batch, is_kept: np.ndarray) -> Batch:
-    values, codes = np.asfortranarray(sample.values[is_kept]), sample.codes.compress(is_kept, axis=1)
+    values, codes = sample.by_column.compress(is_kept, axis=1).T, sample.codes.compress(is_kept, axis=1)
     return Batch(CPU, values, codes, {}, sample.has_missing, zeros(len(values), CPU))
