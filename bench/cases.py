@@ -203,7 +203,8 @@ def typical_tables() -> Iterator[Case]:
     yield Case(by_device, jobs.score, (as_category, unread), TARGET)
     whole = replace(by_device, operation="fit-and-score", dtype="fleet-10k", rows=2 * M, columns=4)
     yield Case(whole, jobs.fit_and_score, (pipelines.GROUPBY.by(100),), TARGET)
-    for rows, columns, data in ((2 * M, 10, ""), (200 * K, 10, ""), (300 * K, 10, "small-files"), (10 * K, 500, "")):
+    shapes = (2 * M, 10, ""), (200 * K, 10, ""), (K, 16, ""), (300 * K, 10, "small-files"), (10 * K, 500, "")
+    for rows, columns, data in shapes:
         text = work("iforest", "fit-and-score", "csv", "cpu", rows, columns, data=data)
         yield Case(text, jobs.fit_and_score, (pipelines.READ_CSV,), TARGET)
     yield Case(work("iforest", "serve", "dict", "cpu", 1, 16), jobs.serve, (), TARGET, {"seconds": 2e-4})

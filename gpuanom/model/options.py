@@ -86,7 +86,7 @@ class FitOptions:
         """A forest's own tail guard stays off, because the model has a stage for fences."""
         detector = detector_class(name)(device=device)
         params = {"random_state": self.seed, "novelty": True} | self._params_for(name) | {"tail_guard": False}
-        return detector.set_params(**{key: value for key, value in params.items() if key in detector.get_params()})
+        return detector.set_params(**{key: params[key] for key in params.keys() & detector.get_params().keys()})
 
     def sample_size(self, n_features: int) -> int | None:
         """How many rows to fit on; None for all."""
