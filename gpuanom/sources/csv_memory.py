@@ -19,9 +19,13 @@ class KeptNumbers:
         return KeptNumbers, ()
 
     def has_room_for(self, numbers: pa.Array) -> bool:
-        """Counts `numbers` as kept. Once the answer is no, it stays no."""
-        self._offered_bytes += numbers.nbytes
+        """Counts `numbers` as kept, whatever the answer. Blanks take as much room as numbers once they have a type."""
+        self._offered_bytes += 8 * len(numbers)
         return self._offered_bytes <= MOST_KEPT_BYTES
+
+    def withdraw(self, count: int) -> None:
+        """Free the room of this many values that were offered, and will not be kept after all."""
+        self._offered_bytes -= 8 * count
 
     def keep(self, file: SourceFile, name: str, parts: list[pa.Array], kind: pa.DataType) -> None:
         """`parts` together have a value for each of the file's rows, empty ones included."""

@@ -33,15 +33,16 @@ def plain_columns(reader: CsvReader, kept: KeptNumbers) -> tuple[dict[str, CsvCo
         names, line_end = _names(header.removesuffix(b"\r")), r"\r\n" if header.endswith(b"\r") else r"\n"
         if len(names) < 2 or not _are_numbers(rows[:_FIRST_LOOK_BYTES].rpartition(b",")[0], line_end):
             return None
-        columns, n_rows = [_Numbers() for _ in names], 0
+        columns, n_rows, table = [_Numbers() for _ in names], 0, None
         with closing(pipelined(partial(_parsed, names, line_end), chain([rows], blocks), thread_count())) as tables:
             for table in tables:
                 if table is None:
-                    return None
+                    break
                 n_rows += len(table)
                 for column, numbers in zip(columns, table.columns, strict=True):
                     column.add(numbers.combine_chunks(), kept)
-    if any(column.type == pa.null() for column in columns):
+    if table is None or any(column.type == pa.null() for column in columns):
+        kept.withdraw(sum(column.n_offered for column in columns))
         return None
     found = {}
     for index, (name, own) in enumerate(zip(names, columns, strict=True)):
@@ -55,7 +56,7 @@ class _Numbers:
     """One column's numbers so far."""
 
     def __init__(self) -> None:
-        self.type, self.n_blank = pa.null(), 0
+        self.type, self.n_blank, self.n_offered = pa.null(), 0, 0
         self.different: list[float] = []  # the first few
         self.parts: list[pa.Array] | None = []  # for as long as there is room
 
@@ -65,10 +66,10 @@ class _Numbers:
             if len(self.different) <= MOST_LABELS:
                 new = part.unique().drop_null()[: MOST_LABELS + 1].to_pylist()
                 self.different = list(dict.fromkeys(self.different + new))
-        if self.parts is not None and kept.has_room_for(numbers):
+        if self.parts is not None:
+            self.n_offered += len(numbers)
             self.parts.append(numbers)
-        else:
-            self.parts = None
+            self.parts = self.parts if kept.has_room_for(numbers) else None
 
 
 def _names(header: bytes) -> list[str]:

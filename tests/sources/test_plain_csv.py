@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gpuanom.errors import InputError
 from gpuanom.sources import csv_file, csv_memory, csv_plain
-from gpuanom.sources.csv_reader import CsvReader
+from gpuanom.sources.csv_reader import CsvReader, CsvReaders
 from gpuanom.sources.dataset import open_dataset
 from gpuanom.sources.reading import Reader
 from tests.sources.test_csv import saved
@@ -81,3 +81,19 @@ def test_plain_numbers_are_never_sniffed_even_if_they_cannot_be_kept(rng, tmp_pa
 def test_the_last_row_of_a_long_file_counts_as_much_as_the_first(rng, tmp_path, last_row):
     path = saved(tmp_path, numbers(rng, last_row))
     assert outcome(path) == through_duckdb(path)
+
+
+def kept_columns(path):
+    kept = csv_memory.KeptNumbers()
+    file = open_dataset(path).row_groups[0].file
+    return list(kept.of(csv_file.CsvFile.scan(file, CsvReaders(), kept)))
+
+
+def test_blanks_count_against_the_room_for_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_memory, "MOST_KEPT_BYTES", 3_000_000)
+    assert kept_columns(saved(tmp_path, "a,b,c\n" + "1,,\n" * 200_000 + "1,2,3\n")) == ["a"]
+
+
+def test_a_late_marker_leaves_the_room_to_duckdb_s_pass(rng, tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_memory, "MOST_KEPT_BYTES", 400_000)
+    assert kept_columns(saved(tmp_path, numbers(rng, "NA,1\n"))) == ["load", "count"]
