@@ -149,6 +149,7 @@ def test_a_fence_is_finite_and_zero_only_for_a_constant_column(values, center):
 
 def test_a_sparse_column_s_few_exceptions_lie_inside_its_fence():
     assert fence(np.append(np.zeros(1000), [0.01, 80]), 0.0) > 80
+    assert fence(np.append(np.full(1000, np.nan), [10] * 9 + [10.01, 10.02, 25]), 10.0) > 15
 
 
 def test_the_tail_guard_starts_at_the_fence(rng):

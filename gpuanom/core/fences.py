@@ -54,7 +54,7 @@ def _fences(columns: np.ndarray, distances: SortedColumns, noise: np.ndarray) ->
     has_percentiles = distances.counts >= _FEWEST_FOR_PERCENTILES
     q90, q99 = (distances.at(np.where(has_percentiles, rank, last)) for rank in (rank90, rank99))
     # In a large table, a handful of distances are the honest exceptions of a sparse column.
-    fewest = np.where(n_rows < _FEWEST_FOR_PERCENTILES, np.clip(last, 1, len(_JUMPS)), len(_JUMPS))
+    fewest = np.clip(last, 1 if columns.shape[1] < _FEWEST_FOR_PERCENTILES else len(_JUMPS), len(_JUMPS))
     below_errors = _below_jump(distances, np.maximum(rank95, fewest - 1), _JUMPS[fewest - 1])
     first = last
     for _ in range(_MOST_SENTINELS):

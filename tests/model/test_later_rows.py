@@ -54,6 +54,15 @@ def test_a_later_gross_error_is_flagged_even_if_the_sample_held_some(rng, detect
     assert (gpuanom.fit(sample, detector=detector).predict(later) < 0).all()
 
 
+def test_rare_values_in_a_few_percent_of_the_rows_are_allowed_for(rng):
+    def table(count):
+        amounts = (rng.random((count, 80)) < 0.001) * rng.lognormal(3, 1, (count, 80))
+        return gaussian(rng, count, 4).join(pd.DataFrame(amounts).add_prefix("fee"))
+
+    model, later = gpuanom.fit(table(1000)), table(5000)
+    assert (model.predict(later) < 0).mean() < 0.02 < (uncorrected(model).predict(later) < 0).mean()
+
+
 @pytest.mark.parametrize(("column", "value"), [("x2", 500.0), ("x3", np.nan)])
 def test_different_one_off_faults_in_the_sample_do_not_hide_later_ones(rng, column, value):
     sample, later = gaussian(rng, 100, 4), gaussian(rng, 50, 4).assign(**{column: value})

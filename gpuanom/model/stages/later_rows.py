@@ -34,6 +34,7 @@ MEASURES: tuple[type[Stage], ...] = Rarity, MissingValues, Detection, Fences
 
 _ENOUGH_ROWS_PER_LONE_VALUE = 50
 _FOLDS, _ENOUGH_HELD_OUT = 5, 2000
+_MOST_ONE_OFF_FAULTS = 5
 _ORDINARY_LEAD = 1.5  # of the highest sum over the next
 # Python's warning filters are global, so two threads that changed them at once could leave all warnings off.
 _SILENCING = threading.Lock()
@@ -110,7 +111,7 @@ def _gains_when_held_out(sample: Batch, fitting: Fitting) -> np.ndarray:
     fitted.sort()
     gains = np.sort(held_out) - fitted
     # A few one-off faults in the sample gain far more than ordinary rows do, and must not excuse later faults.
-    gains = np.minimum(gains, 2 * np.quantile(gains, 0.9, method="lower"))
+    gains = np.minimum(gains, 2 * np.sort(gains)[-1 - min(-(-len(gains) // 10), _MOST_ONE_OFF_FAULTS)])
     # The strangest row may be an error, above all if it is far ahead, and a later error like it must still be flagged.
     lead = fitted[-1] - fitted[-2]
     gains[-1] = min(gains[-1], gains[-2] - 0.99 * lead * (lead > _ORDINARY_LEAD))
