@@ -14,7 +14,7 @@ from gpuanom.core.stopping import raise_if_stopped, stoppable_map
 from gpuanom.errors import InputError
 from gpuanom.model.keys import KeyIndex
 from gpuanom.neighbors.clusters.hierarchy import build_hierarchy
-from gpuanom.sources import csv_reader
+from gpuanom.sources import csv_plain, csv_reader
 from gpuanom.sources.dataset import open_dataset
 
 COUNT = 2_000_000
@@ -47,9 +47,10 @@ def test_an_interrupt_is_not_turned_into_another_error(prepare, rng):
 
 
 @pytest.mark.parametrize(("name", "encode"), [("a.csv", bytes), ("a.csv.gz", gzip.compress)])
-def test_ctrl_c_ends_the_check_of_a_csv_file_at_its_next_block(name, encode, tmp_path, monkeypatch):
+@pytest.mark.parametrize("row", [b"1.5,2.5\n", b"1.5,two\n"])
+def test_ctrl_c_ends_the_check_of_a_csv_file_at_its_next_block(row, name, encode, tmp_path, monkeypatch):
     pytest.importorskip("polars")  # Its handler of Ctrl-C keeps a wait without a timeout from being interrupted.
-    (tmp_path / name).write_bytes(encode(b"a,b\n" + b"1.5,2.5\n" * 1_000_000))
+    (tmp_path / name).write_bytes(encode(b"a,b\n" + row * 1_000_000))
     blocks, read = [], csv_reader._Text.read
 
     def interrupted_read(text, size):
@@ -60,6 +61,7 @@ def test_ctrl_c_ends_the_check_of_a_csv_file_at_its_next_block(name, encode, tmp
         return blocks[-1]
 
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr(csv_plain, "_BLOCK_BYTES", 1 << 17)
     monkeypatch.setattr(csv_reader._Text, "read", interrupted_read)
     with pytest.raises(KeyboardInterrupt):
         open_dataset(tmp_path)
