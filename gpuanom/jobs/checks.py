@@ -160,11 +160,11 @@ def _changes(
         if groups:
             own = counts(groups.profile.cut_shares[index] * model.sample_rows, census.within_groups[index])
             cuts, value, met = groups.profile.cuts[index], census.extremes[index, 0], tally.groups[:, 0]
-            is_real = bool(_number_change(own, cuts, np.array([-np.inf, np.inf]), feature, every))
+            is_real = bool(change and _number_change(own, cuts, np.array([-np.inf, np.inf]), feature, every))
             if change and change.kind == "constant":
                 is_real = _groups_have_collapsed(groups, met, index, value, change.share.fitted, own, is_real)
             # A different mix of groups moves the values too, and is no fault.
-            change = change if change and is_real else _frozen_groups(groups, met, own, cuts)
+            change = change if is_real else _frozen_groups(groups, met, own, cuts)
         if change:
             yield feature.name, change
     typed = list(map(model.fitted_types.applied, examples))
@@ -207,15 +207,17 @@ def _groups_have_collapsed(
 
 def _frozen_groups(groups: GroupBaseline, met: np.ndarray, standardized: _Counts, cuts: np.ndarray) -> _Change | None:
     """Groups that each stay at their own usual value leave the whole table's distribution much as it was."""
-    n_met, n_fitted = _groups_met(groups, met)
-    # Some groups may always have been constant, and a fitted row that was alone in its group is that group's centre.
-    if n_met < 0.9 * n_fitted or groups.lone_share > 0.1 or not (present := standardized.within(slice(MISSING_BIN))):
+    # A fitted row that was alone in its group is that group's centre.
+    if groups.lone_share > 0.1 or not (present := standardized.within(slice(MISSING_BIN))):
         return None
     start, stop = np.searchsorted(cuts, [-_AT_CENTER, _AT_CENTER])
     share = present.share(slice(start, stop + 1))
-    if share.fitted <= 0.5 and share.now >= 0.95 and share.is_beyond_chance:
-        return _Change.stating("constant", share, "of the values are close to their group's usual value")
-    return None
+    if not (share.fitted <= 0.5 and share.now >= 0.95 and share.is_beyond_chance):
+        return None
+    n_met, n_fitted = _groups_met(groups, met)
+    if n_met < 0.9 * n_fitted:  # Some groups may always have been constant.
+        return None
+    return _Change.stating("constant", share, "of the values are close to their group's usual value")
 
 
 def _groups_met(groups: GroupBaseline, met: np.ndarray) -> tuple[int, int]:

@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 from numba import njit
 
-from gpuanom.core.fences import FENCE_SAMPLE_ROWS, side_fences
+from gpuanom.core.fences import FENCE_SAMPLE_ROWS, FLOAT32_ROUNDING, side_fences
 from gpuanom.core.model_file import State
 from gpuanom.core.sorted_columns import SortedColumns, by_blocks
-from gpuanom.model.quantile_bins import CUTS, MISSING_BIN, ROUNDING, count_in_bins, quantile_cuts
+from gpuanom.model.quantile_bins import CUTS, MISSING_BIN, count_in_bins, quantile_cuts
 
 # A histogram is BINS equal bins from `low` to `high`, then these three.
 BINS = 32
@@ -105,7 +105,8 @@ def _bins_from_histogram(low: np.ndarray, high: np.ndarray, shares: np.ndarray) 
         under, over = np.where(is_over, under, middle), np.where(is_over, middle, over)
     cuts, cut_shares = np.full((len(low), CUTS), np.inf), np.zeros((len(low), CUTS + 1))
     most = np.where(high > low, high / 1024 - low / 1024, np.inf)
-    first, last = low - np.minimum(ROUNDING * np.abs(low), most), high + np.minimum(ROUNDING * np.abs(high), most)
+    below, above = np.minimum(FLOAT32_ROUNDING * np.abs([low, high]), most)
+    first, last = low - below, high + above
     inner = np.where(stop > start, under, last[:, None])  # A constant column's values are all in the first bin.
     cuts[:, :-2] = np.column_stack([np.nextafter(first, -np.inf), inner, last]).repeat(2, axis=1)
     inside = np.add.reduceat(shares[:, :BINS], np.append(0, edges), axis=1)

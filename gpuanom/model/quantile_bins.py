@@ -10,14 +10,13 @@ number of cuts below it. So the odd bins hold the quantiles, and the even bins w
 import numpy as np
 
 from gpuanom.core.compiling import loop
+from gpuanom.core.fences import FLOAT32_ROUNDING
 from gpuanom.core.sorted_columns import SortedColumns
 
 CUTS = 64  # Every column has some padding, so its values fall in bins 0 to CUTS - 1.
 MISSING_BIN = CUTS
 
 _QUANTILES = CUTS // 2 - 1
-# A later file may store the same values as float32.
-ROUNDING = 2.0**-22
 
 
 @np.errstate(over="ignore")
@@ -29,7 +28,8 @@ def quantile_cuts(ordered: SortedColumns, lows: np.ndarray, highs: np.ndarray) -
     starts, stops = ordered.search(values), ordered.search(values, "right")
     before = np.where(starts > 0, ordered.at(starts - 1), -np.inf)
     after = np.where(stops < counts, ordered.at(stops), np.inf)
-    margins = np.minimum(ROUNDING * np.abs(values), np.minimum(values / 4 - before / 4, after / 4 - values / 4))
+    rounding = FLOAT32_ROUNDING * np.abs(values)  # A later file may store the same values as float32.
+    margins = np.minimum(rounding, np.minimum(values / 4 - before / 4, after / 4 - values / 4))
     is_new = np.diff(stops, axis=1, prepend=0) > 0
     cuts = np.full((len(values), CUTS // 2, 2), np.inf)
     pairs = np.stack([np.nextafter(values - margins, -np.inf), values + margins], axis=2)

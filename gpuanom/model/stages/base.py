@@ -35,8 +35,12 @@ class Fitting:
     rows: EncodedRows  # the kept rows, before any stage has changed their values
     groups: GroupSample | None
     magnitudes: np.ndarray  # how large each column's numbers are, in the units of `Batch.values`, for their rounding
-    noise: float = 0.0  # see `Extents.of`
     auto_share: float | None = None  # the share of the sample that the detectors' own thresholds flag
+
+    @property
+    def noise(self) -> float:
+        """See `Extents.of`. A group's usual value is a little off its centre, which borrows from the parent's."""
+        return 1.0 if self.groups else 0.0
 
 
 class Stage(ABC):

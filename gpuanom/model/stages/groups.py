@@ -88,8 +88,6 @@ class GroupBaseline(Stage):
                 sample.values[rows[changed], column] = np.clip((given[changed, column] - center) / spread, -1e30, 1e30)
         with np.errstate(over="ignore"):
             fitting.magnitudes = np.abs(centers / spreads).max(axis=0)
-            # A group's usual value is a little off its centre, which borrows from the parent's.
-            fitting.noise = 1
             fitting.extents = profile = Profile.of(sample.values, fitting.noise)
         return replace(stage, profile=profile, lone_share=float((sizes[found] == 1).mean()))
 

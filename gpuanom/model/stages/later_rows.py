@@ -101,11 +101,12 @@ def _gains_when_held_out(sample: Batch, fitting: Fitting) -> np.ndarray:
     held_out: list[float] = []
     for fold in range(min(_FOLDS, len(ranked))):
         is_held = np.isin(np.arange(len(sample)), ranked[fold::_FOLDS])
+        if len(held_out) >= _ENOUGH_HELD_OUT or is_held.all():
+            break
         # What is left of a tiny sample may be too few rows for the detector's parameters.
         with suppress(InputError), _SILENCING, warnings.catch_warnings(action="ignore"):
-            if len(held_out) < _ENOUGH_HELD_OUT and not is_held.all():
-                held_out += _held_out_sums(sample, is_held, fitting).tolist()
-                fitted += sample.score[is_held].tolist()
+            held_out += _held_out_sums(sample, is_held, fitting).tolist()
+            fitted += sample.score[is_held].tolist()
     if len(fitted) < 2:
         return np.zeros(1)
     fitted.sort()
